@@ -1,0 +1,33 @@
+"""Addresses as people type them."""
+
+import socket
+
+from yarl import URL
+
+
+def upstream_url(text: str) -> str:
+    """The server's root, from a URL with or without a scheme, a trailing `/` or `/v1`."""
+    typed = text.strip()
+    try:
+        url = URL(typed if "://" in typed else f"http://{typed}")
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not a URL: {error}") from None
+    if url.scheme not in ("http", "https") or not url.host or " " in typed:
+        raise ValueError(f"{text!r} is not a URL such as http://127.0.0.1:8080")
+    if url.user or url.query_string or url.fragment:
+        raise ValueError("the URL must not hold a user name, a query or a fragment")
+    return str(url.origin()) + url.raw_path.rstrip("/").removesuffix("/v1")
+
+
+def listen_address(text: str) -> tuple[str, int]:
+    """Host and port from `HOST:PORT`, `[::1]:PORT`, `:PORT` or `PORT`. The host defaults to loopback."""
+    host, _, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8081")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,32 @@
+"""The `usher` command."""
+
+import importlib
+
+import click
+
+# Loaded on demand, so that `serve` starts without the other commands' imports.
+_COMMANDS = {
+    "serve": "proxy.serve",
+    "connect": "proxy.commands.connect",
+    "status": "proxy.commands.status",
+    "doctor": "proxy.commands.doctor.command",
+    "bench": "proxy.commands.bench.command",
+    "demo": "proxy.commands.demo",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(_COMMANDS[cmd_name]), cmd_name)
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="llama-usher")
+def main() -> None:
+    """A reverse proxy between coding agents and llama-server."""

@@ -1,0 +1,1 @@
+"""Commands other than `serve`. The serving path never imports them."""

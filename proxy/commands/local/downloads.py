@@ -1,0 +1,28 @@
+"""Where downloads are kept, and conda-forge's build of llama-server. Needs the `demo` extra."""
+
+import asyncio
+import os
+from pathlib import Path
+
+CONDA_BUILD = 9222
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llama-usher"
+
+
+def conda_server() -> Path:
+    """The path of conda-forge's llama-server, installed on first use."""
+    prefix = cache_dir() / f"llama.cpp-b{CONDA_BUILD}"
+    finished = prefix / ".installed"
+    if not finished.exists():
+        asyncio.run(_install(prefix))
+        finished.touch()
+    return prefix / "bin" / "llama-server"
+
+
+async def _install(prefix: Path) -> None:
+    from rattler import VirtualPackage, install, solve
+
+    records = await solve(["conda-forge"], [f"llama.cpp =={CONDA_BUILD}"], virtual_packages=VirtualPackage.detect())
+    await install(records, prefix, show_progress=False)

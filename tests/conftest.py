@@ -1,0 +1,19 @@
+import pytest
+
+from tests.rig.builds import BUILDS
+from tests.rig.processes import Proxy, Rig
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", choices=BUILDS, default=BUILDS[0], help="the llama-server build to test against")
+
+
+@pytest.fixture
+def rig(request, tmp_path):
+    rig = Rig(request.config.getoption("--build"), tmp_path)
+    yield rig
+    rig.close()
+    for service in rig.services:
+        log = service.log.read_text(errors="replace")
+        print(f"--- {service.log.name}\n{log[-6000:]}")
+        assert not isinstance(service, Proxy) or "Traceback" not in log

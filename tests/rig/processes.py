@@ -1,0 +1,92 @@
+"""Starts real servers and proxies on loopback, and ends them."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import orjson
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from proxy.addresses import free_port
+from proxy.commands.local.service import Service
+from tests.rig.builds import server_path
+from tests.rig.models import model_path
+
+USHER = str(Path(sys.executable).with_name("usher"))
+
+
+class Endpoint(Service):
+    headers: dict[str, str] | None = None
+
+    def get(self, path, **options):
+        return requests.get(self.url + path, **{"timeout": 120, "headers": self.headers} | options)
+
+    def post(self, path, body=None, **options):
+        return requests.post(self.url + path, json=body, **{"timeout": 120, "headers": self.headers} | options)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+class Server(Endpoint):
+    def counter(self, name):
+        return int(float(re.search(rf"^llamacpp:{name} (\S+)", self.get("/metrics").text, re.M)[1]))
+
+    def prefilled(self):
+        return self.counter("prompt_tokens_total")
+
+    def decode_calls(self):
+        return self.counter("n_decode_total")
+
+
+class Proxy(Endpoint):
+    def status(self):
+        return self.get("/usher/status").json()
+
+    def events(self, name):
+        lines = (orjson.loads(line) for line in self.log.read_bytes().splitlines() if line.startswith(b"{"))
+        return [line for line in lines if line["event"] == name]
+
+
+class Rig:
+    def __init__(self, build: str, folder: Path):
+        self.build = build
+        self.folder = folder
+        self.slot_dir = folder / "slots"
+        self.slot_dir.mkdir(mode=0o700)
+        self.services = []
+
+    @property
+    def recommended(self):
+        return ["--cache-ram", "0", "--slot-save-path", str(self.slot_dir)]
+
+    def server_command(self, model, *flags):
+        context = [] if "-c" in flags else ["-c", "32768"]
+        choice = ["-m", model_path(model)] if model else []
+        return [str(w) for w in (server_path(self.build), *choice, "--jinja", "--metrics", "-t", 1, *context, *flags)]
+
+    def server(self, model, *flags) -> Server:
+        port = free_port()
+        command = [*self.server_command(model, *flags), "--port", str(port)]
+        return self.run(Server(command, port, self.folder / f"server-{port}.log"))
+
+    def proxy(self, upstream, *flags, health="/usher/ready", env=None) -> Proxy:
+        """`usher serve` in front of a server or a URL. With `upstream=None` the flags say what to serve."""
+        port = free_port()
+        target = ["--upstream", getattr(upstream, "url", upstream)] if upstream else []
+        command = [USHER, "serve", "--listen", f"127.0.0.1:{port}", *target, *map(str, flags)]
+        return self.run(Proxy(command, port, self.folder / f"proxy-{port}.log", health, os.environ | (env or {})))
+
+    def run(self, service):
+        self.services.append(service)
+        return service.start(timeout_s=90)
+
+    def close(self):
+        for service in reversed(self.services):
+            # A proxy gets the time to stop a server that it started.
+            service.stop(timeout_s=10 if "--" in service.command else 0.1)
