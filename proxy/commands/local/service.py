@@ -16,7 +16,12 @@ class ServiceError(Exception):
 
 class Service:
     def __init__(
-        self, command: Sequence[str], port: int, log: Path, health: str = "/health", env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str],
+        port: int,
+        log: Path,
+        health: str = "/health",
+        env: Mapping[str, str] | None = None,
     ) -> None:
         self.command = list(command)
         self.port = port

@@ -1,0 +1,209 @@
+"""llama-server's HTTP API. Every call that the project itself makes to a server goes through here."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from proxy import sse
+
+Json = dict[str, Any]
+_CONNECT_TIMEOUT_S = 5
+_IDLE_CONNECTION_S = 2  # llama-server drops idle connections after 5 s, and a POST on a dropped one is not retried
+
+
+class ServerError(Exception):
+    """A call to the server failed."""
+
+
+class Unreachable(ServerError):
+    """No connection, or a broken one."""
+
+
+class Refused(ServerError):
+    """The server answered with an error."""
+
+    def __init__(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        error = sse.json_object(body).get("error")
+        self.status = status
+        self.body = body
+        self.headers = headers or {}
+        self.message = str(error.get("message", "")) if isinstance(error, dict) else ""
+        super().__init__(f"HTTP {status} {self.message}".strip())
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    slot: int
+    reused_tokens: int
+    prefilled_tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    tokens: int
+    size_bytes: int
+    seconds: float
+
+
+def open_session() -> aiohttp.ClientSession:
+    """A session that adds nothing to a request, and changes nothing in a reply."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        auto_decompress=False,
+    )
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Llama:
+    session: aiohttp.ClientSession
+    url: str
+    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
+    model: str | None = None  # a router needs it on every call
+
+    def using(self, credentials: Mapping[str, str]) -> Self:
+        return replace(self, credentials=credentials)
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, target: str, headers: Mapping[str, str], body: bytes | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One exchange, exactly as given. Leaving before the reply's end hangs up, which cancels the work."""
+        url = URL(self.url + target, encoded=True)
+        try:
+            async with self.session.request(method, url, headers=headers, data=body, allow_redirects=False) as reply:
+                yield reply
+        except aiohttp.ClientError as error:
+            raise Unreachable(f"{self.url}: {_cause(error)}") from error
+
+    async def get(self, path: str) -> Any:
+        query = URL().with_query(model=self.model, autoload="false").raw_query_string if self.model else ""
+        async with self.open("GET", f"{path}?{query}" if query else path, self.credentials, None) as reply:
+            return await _read_json(reply)
+
+    async def post(self, path: str, body: Json) -> Any:
+        async with self._posting(path, body) as reply:
+            return await _read_json(reply)
+
+    async def render(self, chat: Json) -> str:
+        return str((await self.post("/apply-template", chat))["prompt"])
+
+    async def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        body = {"content": text, "add_special": add_special, "parse_special": parse_special}
+        return list((await self.post("/tokenize", body))["tokens"])
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return str((await self.post("/detokenize", {"tokens": list(tokens)}))["content"])
+
+    async def prefill(
+        self,
+        tokens: Sequence[int],
+        slot: int | None,
+        options: Json | None = None,
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> Prefilled:
+        """Leave exactly `tokens` in a slot. `on_progress` gets the tokens reused and the tokens held so far."""
+        body = {
+            "prompt": list(tokens),
+            "id_slot": -1 if slot is None else slot,
+            "n_predict": 0,
+            "cache_prompt": True,
+            "stream": True,  # the server notices a hang-up on a stream much sooner
+            "return_progress": True,
+            "response_fields": ["id_slot", "timings", "stop"],
+        }
+        result = None
+        async with self._posting("/completion", body | (options or {})) as reply:
+            if reply.status != 200:
+                raise Refused(reply.status, await reply.read())
+            splitter = sse.EventSplitter()
+            async for chunk in reply.content.iter_any():
+                for event in splitter.feed(chunk):
+                    data = sse.json_object(sse.data_of(event) or b"")
+                    if "error" in data:
+                        raise Refused(500, orjson.dumps(data))
+                    if (progress := data.get("prompt_progress")) and on_progress:
+                        on_progress(progress["cache"], progress["processed"])
+                    if data.get("stop"):
+                        spent = data["timings"]
+                        result = Prefilled(
+                            data["id_slot"], spent["cache_n"], spent["prompt_n"], spent["prompt_ms"] / 1e3
+                        )
+        if result is None:
+            raise Unreachable(f"{self.url}: the reply to a prefill was cut short")
+        return result
+
+    async def logits_are_finite(
+        self, prompt: Sequence[int] | str, slot: int | None, options: Json | None = None
+    ) -> bool:
+        body = {
+            "prompt": prompt if isinstance(prompt, str) else list(prompt),
+            "id_slot": -1 if slot is None else slot,
+            "n_predict": 1,
+            "n_probs": 1,
+            "response_fields": ["completion_probabilities"],
+        }
+        reply = await self.post("/completion", body | (options or {}))
+        return all(token.get("logprob") is not None for token in reply.get("completion_probabilities", []))
+
+    async def can_save(self) -> bool:
+        """Asks for an action that does not exist: a server that can save answers 400, any other 501."""
+        try:
+            await self.post("/slots/0?action=none", {})
+        except Refused as refusal:
+            return refusal.status == 400
+        return False
+
+    async def overwrite(self, slot: int, options: Json | None = None) -> Prefilled:
+        """Replace a slot's state with one token. On older builds nothing else drops its checkpoints."""
+        return await self.prefill([0], slot, (options or {}) | {"cache_prompt": False})
+
+    async def erase(self, slot: int) -> int:
+        return int((await self.post(f"/slots/{slot}?action=erase", {}))["n_erased"])
+
+    async def save(self, slot: int, name: str) -> Transfer:
+        reply = await self.post(f"/slots/{slot}?action=save", {"filename": name})
+        return Transfer(reply["n_saved"], reply["n_written"], reply["timings"]["save_ms"] / 1e3)
+
+    async def restore(self, slot: int, name: str) -> Transfer:
+        """Safe only after `overwrite` and `erase`: a checkpoint left in the slot would corrupt later answers."""
+        reply = await self.post(f"/slots/{slot}?action=restore", {"filename": name})
+        return Transfer(reply["n_restored"], reply["n_read"], reply["timings"]["restore_ms"] / 1e3)
+
+    @asynccontextmanager
+    async def _posting(self, path: str, body: Json) -> AsyncIterator[aiohttp.ClientResponse]:
+        headers = {"Content-Type": "application/json", **self.credentials}
+        payload = orjson.dumps(body | {"model": self.model} if self.model else body)
+        async with self.open("POST", path, headers, payload) as reply:
+            yield reply
+
+
+async def _read_json(reply: aiohttp.ClientResponse) -> Any:
+    body = await reply.read()
+    if reply.status == 200:
+        try:
+            return orjson.loads(body)
+        except orjson.JSONDecodeError:
+            pass
+    raise Refused(reply.status, body, reply.headers)
+
+
+def _cause(error: aiohttp.ClientError) -> str:
+    if isinstance(error, asyncio.TimeoutError):
+        return "the connection timed out"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "connection refused" if isinstance(error.os_error, ConnectionRefusedError) else str(error.os_error)
+    return "the connection broke"
