@@ -1,0 +1,119 @@
+"""Plays a script against any chat-completions URL, and times the replies."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import aiohttp
+import orjson
+
+from proxy import sse
+from proxy.commands.bench.script import Beside, InOrder, Step, Together, Turn
+from proxy.llama import Json, Llama, Refused, ServerError
+
+_TOKENS_BEFORE_INTERRUPTING = 4
+
+
+def open_session() -> aiohttp.ClientSession:
+    """No pooling: llama-server closes a stream's connection unannounced, and the next request on it would fail."""
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None, sock_connect=10))
+
+
+@dataclass
+class Reply:
+    turn: Turn
+    sent_at: float = 0
+    token_times: list[float] = field(default_factory=list)
+    text: str = ""
+    headers: dict[str, str] = field(default_factory=dict)  # names in lower case
+    error: str | None = None
+    in_background: bool = False  # the stream of a `Beside`
+
+    @property
+    def ttft(self) -> float:
+        return self.token_times[0] - self.sent_at
+
+    @property
+    def worst_gap(self) -> float:
+        return max((b - a for a, b in zip(self.token_times, self.token_times[1:], strict=False)), default=0)
+
+
+class Client:
+    """A failed request is recorded in its `Reply`, and the script goes on."""
+
+    def __init__(self, target: Llama, on_reply: Callable[[Reply], None] | None = None) -> None:
+        self._target = target
+        self._on_reply = on_reply
+        self.replies: list[Reply] = []  # in the order they ended
+
+    async def play(self, step: Step) -> None:
+        match step:
+            case Turn():
+                self._record(await self._send(Reply(step)))
+            case InOrder(steps):
+                for child in steps:
+                    await self.play(child)
+            case Together(steps):
+                await asyncio.gather(*map(self.play, steps))
+            case Beside(stream, turn):
+                await self._play_beside(Reply(stream, in_background=True), turn)
+
+    async def _play_beside(self, stream: Reply, turn: Turn) -> None:
+        streaming = asyncio.create_task(self._send(stream))
+        try:
+            await _until_tokens(stream, _TOKENS_BEFORE_INTERRUPTING, streaming)
+            await self.play(turn)
+            # A gap is known only once the next token ends it.
+            await _until_tokens(stream, len(stream.token_times) + 1, streaming)
+            if streaming.done():
+                stream.error = stream.error or "the stream ended before the prompt beside it was answered"
+        finally:
+            streaming.cancel()
+            await asyncio.wait([streaming])
+        self._record(stream)
+
+    def _record(self, reply: Reply) -> None:
+        self.replies.append(reply)
+        if self._on_reply:
+            self._on_reply(reply)
+
+    async def _send(self, reply: Reply) -> Reply:
+        headers = {"Content-Type": "application/json", **self._target.credentials, **reply.turn.headers}
+        body = orjson.dumps(reply.turn.body)
+        reply.sent_at = time.perf_counter()
+        finished = False
+        try:
+            async with self._target.open("POST", "/v1/chat/completions", headers, body) as response:
+                reply.headers = {name.lower(): value for name, value in response.headers.items()}
+                if response.status != 200:
+                    raise Refused(response.status, await response.read())
+                splitter = sse.EventSplitter()
+                async for chunk in response.content.iter_any():
+                    for event in splitter.feed(chunk):
+                        finished |= _note_event(reply, sse.json_object(sse.data_of(event) or b""))
+            if not finished:
+                raise ServerError("the stream was cut short")
+        except ServerError as error:
+            reply.error = str(error)
+        return reply
+
+
+def _note_event(reply: Reply, event: Json) -> bool:
+    """Adds one event to the reply, and says whether it ends the answer."""
+    if error := event.get("error"):
+        raise ServerError(f"error in the stream: {error.get('message') if isinstance(error, dict) else error}")
+    choice = (event.get("choices") or [{}])[0]
+    delta, finished = choice.get("delta") or {}, bool(choice.get("finish_reason"))
+    text = delta.get("content") or delta.get("reasoning_content") or ""
+    # An empty delta is a keep-alive and no token, unless it ends an answer that had none.
+    if text or delta.get("tool_calls") or (finished and not reply.token_times):
+        reply.token_times.append(time.perf_counter())
+        reply.text += text
+    return finished
+
+
+async def _until_tokens(reply: Reply, count: int, streaming: asyncio.Task[Reply]) -> None:
+    while len(reply.token_times) < count and not streaming.done():
+        await asyncio.wait([streaming], timeout=0.005)

@@ -1,0 +1,118 @@
+"""One workload against one URL."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from proxy.commands.bench.client import Client, Reply, open_session
+from proxy.commands.bench.meter import BenchError, Counters, read_counters, tokenized_prompts, trie_size
+from proxy.commands.bench.script import Workload
+from proxy.llama import Llama, bearer
+
+
+@dataclass(frozen=True)
+class Result:
+    """Times are in seconds."""
+
+    prefilled: int
+    floor: int
+    decode_calls: int
+    seconds: float
+    prefilled_by_server: list[int]
+    replies: list[Reply] = field(repr=False)
+
+    @property
+    def over_floor(self) -> float:
+        return self.prefilled / self.floor
+
+    @property
+    def ttfts(self) -> list[float]:
+        return [reply.ttft for reply in self.replies if not reply.error and not reply.in_background]
+
+    @property
+    def worst_gap(self) -> float:
+        return max(reply.worst_gap for reply in self.replies)
+
+    @property
+    def failures(self) -> list[str]:
+        return [reply.error for reply in self.replies if reply.error]
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    """By nearest rank, so always a value that was measured."""
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1] if values else math.nan
+
+
+def run_workload(
+    workload: Workload,
+    url: str,
+    *server_urls: str,
+    restart: Callable[[], object] | None = None,
+    api_key: str | None = None,
+    on_reply: Callable[[Reply], None] | None = None,
+) -> Result:
+    """Plays `workload` against `url`, and sums the counters of the servers behind it (by default `url` itself).
+
+    `restart` restarts whatever is under test, at the same addresses, and returns once that is ready.
+    """
+
+    async def run() -> Result:
+        async with open_session() as session:
+            target = Llama(session, url, bearer(api_key))
+            servers = [Llama(session, server_url, bearer(api_key)) for server_url in server_urls] or [target]
+            return await _measure(workload, target, servers, restart, on_reply)
+
+    return asyncio.run(run())
+
+
+def play_workload(workload: Workload, url: str, on_reply: Callable[[Reply], None] | None = None) -> list[Reply]:
+    """Only the replies, for when a server may not live to be asked for its counters."""
+
+    async def run() -> list[Reply]:
+        async with open_session() as session:
+            client = Client(Llama(session, url), on_reply)
+            await client.play(workload.script)
+            return client.replies
+
+    return asyncio.run(run())
+
+
+async def _measure(
+    workload: Workload,
+    target: Llama,
+    servers: list[Llama],
+    restart: Callable[[], object] | None,
+    on_reply: Callable[[Reply], None] | None,
+) -> Result:
+    prompts = await tokenized_prompts(servers[0], workload.turns)
+    floor = trie_size(prompts) - trie_size(prompts[: len(workload.earlier_turns)])
+
+    if workload.before_restart is None:
+        before = [await read_counters(server) for server in servers]
+    elif restart is None:
+        raise BenchError(f"the {workload.name} workload needs a way to restart the server")
+    else:
+        earlier = Client(target, on_reply)
+        await earlier.play(workload.before_restart)
+        if errors := [reply.error for reply in earlier.replies if reply.error]:
+            raise BenchError(f"a request before the restart failed: {errors[0]}")
+        before = await _counters_across(restart, servers)
+
+    client, started = Client(target, on_reply), time.perf_counter()
+    await client.play(workload.script)
+    seconds = time.perf_counter() - started
+
+    spent = [(await read_counters(server)).since(start) for server, start in zip(servers, before, strict=True)]
+    prefilled = [counters.prefilled for counters in spent]
+    decode_calls = sum(counters.decode_calls for counters in spent)
+    return Result(sum(prefilled), floor, decode_calls, seconds, prefilled, client.replies)
+
+
+async def _counters_across(restart: Callable[[], object], servers: list[Llama]) -> list[Counters]:
+    """Restarts, and gives the counts to start from, such that a proxy's start-up probes are charged to it."""
+    old = [await read_counters(server) for server in servers]
+    await asyncio.to_thread(restart)
+    new = [await read_counters(server) for server in servers]
+    return [Counters(0, 0) if b.prefilled < a.prefilled else a for a, b in zip(old, new, strict=True)]
