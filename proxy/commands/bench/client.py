@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import aiohttp
 import orjson
@@ -37,7 +38,7 @@ class Reply:
 
     @property
     def worst_gap(self) -> float:
-        return max((b - a for a, b in zip(self.token_times, self.token_times[1:], strict=False)), default=0)
+        return max((b - a for a, b in pairwise(self.token_times)), default=0)
 
 
 class Client:
@@ -51,7 +52,7 @@ class Client:
     async def play(self, step: Step) -> None:
         match step:
             case Turn():
-                self._record(await self._send(Reply(step)))
+                self._record(await self.send(Reply(step)))
             case InOrder(steps):
                 for child in steps:
                     await self.play(child)
@@ -61,7 +62,7 @@ class Client:
                 await self._play_beside(Reply(stream, in_background=True), turn)
 
     async def _play_beside(self, stream: Reply, turn: Turn) -> None:
-        streaming = asyncio.create_task(self._send(stream))
+        streaming = asyncio.create_task(self.send(stream))
         try:
             await _until_tokens(stream, _TOKENS_BEFORE_INTERRUPTING, streaming)
             await self.play(turn)
@@ -79,7 +80,8 @@ class Client:
         if self._on_reply:
             self._on_reply(reply)
 
-    async def _send(self, reply: Reply) -> Reply:
+    async def send(self, reply: Reply) -> Reply:
+        """Sends the reply's turn, and fills in the reply as it arrives."""
         headers = {"Content-Type": "application/json", **self._target.credentials, **reply.turn.headers}
         body = orjson.dumps(reply.turn.body)
         reply.sent_at = time.perf_counter()

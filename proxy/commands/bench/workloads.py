@@ -21,6 +21,11 @@ _REPLY_TOKENS = 8
 _TOOL_TOKENS = 100  # about what one tool and the template's instructions for it take
 
 
+def fresh_salt() -> str:
+    """An opening that no earlier run has used, and always of the same length."""
+    return " ".join(random.SystemRandom().choices(_WORDS, k=4))
+
+
 class _Writer:
     """Seeded text. A `salt` opens every prompt, so that nothing cached under another salt is of use."""
 
@@ -88,12 +93,15 @@ class _Agent:
         return Turn(body | {"max_tokens": _REPLY_TOKENS, "temperature": 0, "stream": True}, self._headers)
 
 
-def long_history(seed: int = 0, salt: str = "", *, pairs: int = 140, message_tokens: int = 19) -> Workload:
-    """One cold request with many short turns: about 6,900 tokens, or 2,700 with `message_tokens=4`."""
+def long_history(
+    seed: int = 0, salt: str = "", *, pairs: int = 140, message_tokens: int = 19, follow_ups: int = 0
+) -> Workload:
+    """A cold request with many short turns: about 6,900 tokens, or 2,700 with `message_tokens=4`."""
     writer = _Writer("history", seed, salt)
     agent = _Agent(writer, writer.opening(10), writer.session())
-    turns = [agent.ask(message_tokens, message_tokens) for _ in range(pairs + 1)]
-    return Workload("history", turns[-1])
+    for _ in range(pairs + 1):
+        cold = agent.ask(message_tokens, message_tokens)
+    return Workload("history", InOrder([cold, *(agent.ask(4, 4) for _ in range(follow_ups))]))
 
 
 def swarm(
@@ -169,15 +177,15 @@ def restart(seed: int = 0, salt: str = "", *, conversation_tokens: int = 3000, t
     return Workload("restart", agent.ask(turn_tokens), before_restart=earlier)
 
 
-NAMES = ("history", "swarm", "crowd", "beside", "restart")
+NAMES = ("swarm", "crowd", "history", "beside", "restart")
 
 
 def standard(names: Sequence[str], slots: int, seed: int = 0, salt: str = "") -> list[Workload]:
     """The named workloads at their published sizes, for a server with this many slots."""
     everything = (
-        long_history(seed, salt),
         swarm(seed, salt),
         crowd(seed, salt, agents=2 * slots),
+        long_history(seed, salt),
         prefill_beside_stream(seed, salt),
         restart(seed, salt),
     )

@@ -1,0 +1,119 @@
+"""The processes that each arm of a comparison runs against. An arm starts them afresh for every workload."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from proxy.addresses import free_port
+from proxy.commands.local.service import Service
+
+
+@dataclass(frozen=True)
+class Stage:
+    url: str  # where the agents connect
+    server_url: str
+    restart: Callable[[], None] | None = None
+    api_key: str | None = None
+
+
+Arm = Callable[[], AbstractContextManager[Stage]]
+
+
+@dataclass(frozen=True)
+class ProxyOptions:
+    api_key: str | None = None
+    slot_dir: Path | None = None
+    ubatch: int | None = None
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    """Somebody else's server: it cannot be restarted, and its caches cannot be emptied."""
+
+    url: str
+    options: ProxyOptions
+
+    @contextmanager
+    def direct(self) -> Iterator[Stage]:
+        yield Stage(self.url, self.url, api_key=self.options.api_key)
+
+    @contextmanager
+    def proxied(self) -> Iterator[Stage]:
+        with scratch_folder() as folder:
+            proxy = proxy_service(self.url, folder, self.options)
+            with running(proxy):
+                yield Stage(proxy.url, self.url, api_key=self.options.api_key)
+
+
+@dataclass(frozen=True)
+class FreshServer:
+    command: Sequence[str]
+    options: ProxyOptions = ProxyOptions()
+
+    @contextmanager
+    def direct(self) -> Iterator[Stage]:
+        with scratch_folder() as folder:
+            server = server_service(self.command, folder)
+            with running(server) as restart:
+                yield Stage(server.url, server.url, restart, self.options.api_key)
+
+    @contextmanager
+    def proxied(self) -> Iterator[Stage]:
+        # Snapshots go in a folder of their own, so that the arm starts cold and leaves nothing behind.
+        with scratch_folder() as folder, scratch_folder(self.options.slot_dir) as slots:
+            no_ram_cache = [] if flag_value(self.command, "--cache-ram", "-cram") else ["--cache-ram", "0"]
+            server = server_service([*self.command, *no_ram_cache, "--slot-save-path", str(slots)], folder)
+            ubatch = flag_value(self.command, "--ubatch-size", "-ub")
+            options = ProxyOptions(self.options.api_key, slots, self.options.ubatch or int(ubatch or 0))
+            proxy = proxy_service(server.url, folder, options)
+            with running(server, proxy) as restart:
+                yield Stage(proxy.url, server.url, restart, self.options.api_key)
+
+
+def flag_value(command: Sequence[str], *names: str) -> str | None:
+    """The last value given to a flag, which is the one that llama-server uses."""
+    values = [value for flag, value in pairwise(command) if flag in names]
+    return values[-1] if values else None
+
+
+def server_service(command: Sequence[str], folder: Path) -> Service:
+    port = free_port()
+    return Service([*command, "--metrics", "--host", "127.0.0.1", "--port", str(port)], port, folder / "server.log")
+
+
+def proxy_service(upstream: str, folder: Path, options: ProxyOptions, *flags: str) -> Service:
+    port = free_port()
+    # -P: a folder named `proxy` in the working directory is not ours.
+    command = [sys.executable, "-P", "-m", "proxy", "serve", "--upstream", upstream, "--listen", f"127.0.0.1:{port}"]
+    if options.slot_dir:
+        command += ["--slot-dir", str(options.slot_dir)]
+    if options.ubatch:
+        command += ["--ubatch", str(options.ubatch)]
+    key = {"USHER_UPSTREAM_API_KEY": options.api_key} if options.api_key else {}  # kept out of `ps`
+    return Service([*command, *flags], port, folder / "proxy.log", "/usher/ready", os.environ | key)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="usher-bench-", dir=parent) as name:
+        yield Path(name)
+
+
+@contextmanager
+def running(*services: Service) -> Iterator[Callable[[], None]]:
+    """Starts the services in order and stops them in reverse. Yields a function that restarts them all."""
+    with ExitStack() as started:
+
+        def restart() -> None:
+            started.close()
+            for service in services:
+                started.callback(service.stop)  # first, so that an interrupted start leaves no process
+                service.start()
+
+        restart()
+        yield restart

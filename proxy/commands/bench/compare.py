@@ -1,0 +1,103 @@
+"""Runs workloads on arms behind a progress bar, and reduces the results to rows."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median, median_low
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from proxy.commands.bench.arms import Arm
+from proxy.commands.bench.measure import Result, percentile, run_workload
+from proxy.commands.bench.meter import BenchError
+from proxy.commands.bench.script import Workload
+from proxy.commands.local.service import ServiceError
+from proxy.llama import ServerError
+
+
+@dataclass(frozen=True)
+class Trial:
+    workload: Workload
+    arm_name: str
+    arm: Arm
+
+
+@dataclass(frozen=True)
+class Row:
+    """One workload on one arm. Figures are medians over the runs; `requests` and `failures` cover them all."""
+
+    workload: str
+    arm: str
+    runs: int
+    requests: int
+    failures: list[str]
+    prefilled: int
+    floor: int
+    over_floor: float
+    decode_calls: int
+    ttft_p50_seconds: float
+    ttft_p95_seconds: float
+    worst_gap_seconds: float
+    total_seconds: float
+
+
+def compare(trials: Sequence[Trial]) -> list[Row]:
+    """Trials with the same workload name and arm name are repeats of one another."""
+    results: dict[tuple[str, str], list[Result]] = {}
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as progress:
+        bar = progress.add_task("", total=sum(len(trial.workload.turns) for trial in trials))
+        for number, trial in enumerate(trials, 1):
+            description = f"{trial.workload.name}, {trial.arm_name}"
+            progress.update(bar, description=description)
+            if not console.is_terminal:
+                console.print(f"{number}/{len(trials)} {description}")
+            with trial.arm() as stage:
+                result = run_workload(
+                    trial.workload,
+                    stage.url,
+                    stage.server_url,
+                    restart=stage.restart,
+                    api_key=stage.api_key,
+                    on_reply=lambda _: progress.advance(bar),
+                )
+            results.setdefault((trial.workload.name, trial.arm_name), []).append(result)
+    return [summarize(workload, arm, runs) for (workload, arm), runs in results.items()]
+
+
+def summarize(workload: str, arm: str, runs: Sequence[Result]) -> Row:
+    def middle(figure: Callable[[Result], float]) -> float:
+        return median(map(figure, runs))
+
+    return Row(
+        workload,
+        arm,
+        runs=len(runs),
+        requests=sum(len(run.replies) for run in runs),
+        failures=[failure for run in runs for failure in run.failures],
+        prefilled=median_low(run.prefilled for run in runs),
+        floor=median_low(run.floor for run in runs),
+        over_floor=median_low(run.over_floor for run in runs),
+        decode_calls=median_low(run.decode_calls for run in runs),
+        ttft_p50_seconds=middle(lambda run: percentile(run.ttfts, 50)),
+        ttft_p95_seconds=middle(lambda run: percentile(run.ttfts, 95)),
+        worst_gap_seconds=middle(lambda run: run.worst_gap),
+        total_seconds=middle(lambda run: run.seconds),
+    )
+
+
+@contextmanager
+def orderly_exit() -> Iterator[None]:
+    """For a command: failures end in a message and not a traceback, and SIGTERM stops the children too."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except (BenchError, ServerError, ServiceError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
