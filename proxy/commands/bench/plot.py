@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from proxy.commands.bench.compare import Row
 from proxy.commands.bench.report import by_workload, format_seconds
@@ -27,7 +28,8 @@ _USHER_COLOR, _OTHER_COLOR = "#1f6feb", "#afb8c1"
 def write_plot(path: Path, rows: Sequence[Row], setup: str) -> None:
     groups = by_workload(rows)
     heights = [len(group) for group in groups.values()]
-    figure = Figure(figsize=(9, 0.5 + 0.26 * sum(heights) + 0.45 * len(heights)), dpi=150, layout="constrained")
+    size = (9.5, 0.5 + 0.24 * sum(heights) + 0.5 * len(heights))
+    figure = Figure(size, dpi=150, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1))
     figure.supxlabel(f"Shorter is better. {setup}", fontsize=9, color="#57606a")
     grid = figure.subplots(len(groups), 2, sharey="row", squeeze=False, height_ratios=heights)
     for (name, group), (left, right) in zip(groups.items(), grid, strict=True):
