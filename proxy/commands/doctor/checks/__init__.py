@@ -1,0 +1,1 @@
+"""The checks of a running server. Each takes the patient and the report so far, and returns one outcome."""

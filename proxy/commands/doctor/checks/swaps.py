@@ -1,0 +1,109 @@
+"""How long a copy to the server's RAM cache freezes another stream. The copy runs on the loop that decodes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from itertools import pairwise
+
+from proxy.commands.doctor.patient import Patient
+from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
+from proxy.llama import Llama
+
+SLOW_SWAP_S = 0.25
+SWAP_FIX = "--cache-ram 0, with --slot-save-path DIR and `usher serve` in front to keep each conversation in its slot."
+_SHORT_TOKENS, _LONG_TOKENS = 96, 4096
+_PREFILL_BUDGET_S = 20
+_ROUNDS = 3
+
+
+class _Bystander:
+    """A stream that notes when each of its tokens arrives."""
+
+    def __init__(self, patient: Patient, slot: int) -> None:
+        self.arrivals: list[float] = []
+        self.task = asyncio.create_task(self._listen(patient, slot))
+
+    async def _listen(self, patient: Patient, slot: int) -> None:
+        body = {"prompt": patient.prompt(4), "id_slot": slot} | patient.generating(patient.context // 2)
+        async for _ in patient.stream("/completion", body):
+            self.arrivals.append(time.perf_counter())
+
+    async def wait_for_tokens(self, count: int) -> None:
+        goal = len(self.arrivals) + count
+        while len(self.arrivals) < goal:
+            if self.task.done():
+                self.task.result()
+                raise Inconclusive("the stream that was to be watched ended early")
+            await asyncio.sleep(0.002)
+
+    async def longest_gap_s(self, llama: Llama, prompt: list[int]) -> float:
+        """The longest wait for a token while the server handles `prompt` in a slot of its own choice."""
+        await self.wait_for_tokens(2)
+        last = len(self.arrivals) - 1
+        await llama.prefill(prompt, None)
+        await self.wait_for_tokens(2)
+        return max(later - earlier for earlier, later in pairwise(self.arrivals[last:]))
+
+
+@asynccontextmanager
+async def _watching(patient: Patient, slot: int) -> AsyncIterator[_Bystander]:
+    bystander = _Bystander(patient, await patient.claim(slot))
+    try:
+        await bystander.wait_for_tokens(2)
+        yield bystander
+    finally:
+        bystander.task.cancel()
+        await asyncio.gather(bystander.task, return_exceptions=True)
+        # The slot stays busy until the server notices the hang-up, and must not be pinned before.
+        await asyncio.sleep(0 if patient.shows_slots else 2)
+        while await patient.is_busy(slot):
+            await asyncio.sleep(0.05)
+
+
+async def slow_cache_update(patient: Patient, _: Report) -> Outcome:
+    if patient.total_slots == 1:
+        return Passed("slow-cache-update", "With one slot, there is no other stream to freeze.")
+    slot, other = patient.two_slots()
+    short = patient.prompt(_SHORT_TOKENS)
+    sample = await patient.prefill(short, slot, cold=True)
+    if not await _returns_from_ram(patient, short, slot):
+        return Passed("slow-cache-update", "A displaced prompt did not come back: the RAM cache is off, or too small.")
+    affordable = max(512, int(_PREFILL_BUDGET_S * _SHORT_TOKENS / sample.seconds))
+    tokens = min(_LONG_TOKENS, affordable, patient.context // 4)
+    if tokens < 2 * _SHORT_TOKENS:
+        raise Inconclusive("the context is too small to time a swap")
+    async with _watching(patient, other) as bystander:
+        short_s = await _time_swaps(patient, bystander, _SHORT_TOKENS, slot)
+        long_s = await _time_swaps(patient, bystander, tokens, slot)
+    # Two sizes keep what does not grow with the prompt, such as recurrent state, out of the slope.
+    full_s = long_s + max(0, long_s - short_s) / (tokens - _SHORT_TOKENS) * (patient.context - tokens)
+    measurement = {"tokens": tokens, "freeze_s": round(long_s, 4), "full_context_freeze_s": round(full_s, 4)}
+    summary = (
+        f"Swapping {tokens} tokens into the RAM cache froze another stream for {long_s * 1e3:.0f} ms. "
+        f"That projects to {full_s * 1e3:.0f} ms for a full context of {patient.context}."
+    )
+    if full_s < SLOW_SWAP_S:
+        return Passed("slow-cache-update", summary, measurement)
+    return Finding("slow-cache-update", "slow", summary, SWAP_FIX, measurement)
+
+
+async def _returns_from_ram(patient: Patient, prompt: list[int], slot: int) -> bool:
+    # Unpinned, a short prefix goes to the slot that holds the prompt, and every build saves that slot first.
+    if (await patient.llama.prefill(prompt[:4], None)).slot != slot:
+        raise Inconclusive("the server does not choose slots by prefix, so no swap could be provoked")
+    await patient.overwrite(slot)
+    return (await patient.llama.prefill(prompt + patient.prompt(1), None)).reused_tokens >= len(prompt) // 2
+
+
+async def _time_swaps(patient: Patient, bystander: _Bystander, tokens: int, slot: int) -> float:
+    """What swapping out a prompt of this size adds to the stream's gap: the least of a few, as noise only adds."""
+    prompt, with_swap, without = patient.prompt(tokens), [], []
+    await patient.prefill(prompt, slot, cold=True)
+    for repeat in range(_ROUNDS):
+        if repeat:
+            await patient.llama.prefill(prompt := prompt + patient.prompt(1), None)
+        prefix = prompt[: 4 + repeat]  # longer than the one that the last round left in a slot
+        with_swap.append(await bystander.longest_gap_s(patient.llama, prefix))
+        without.append(await bystander.longest_gap_s(patient.llama, prefix + patient.words[:1] * 4))
+    return max(0, min(with_swap) - min(without))

@@ -1,0 +1,39 @@
+"""The lines that llama-server wrote, out of a log as someone saved it."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator
+
+from proxy import sse
+
+# The escape character as it is, and as syslog, `cat -v` and JSON write it.
+_COLOUR = re.compile(r"(?:\x1b|#033|\^\[|\\u001b|\\x1b)\[[0-9;]*[A-Za-z]")
+
+
+def read_lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
+    """Each line with its number. Prefixes stay: the patterns that read a line match anywhere in it."""
+    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    text = io.TextIOWrapper(source, _encoding(source.peek(4096)), errors="replace")
+    for number, line in enumerate(text, 1):
+        # `>>` in PowerShell appends UTF-16 to a file of any encoding.
+        yield number, _COLOUR.sub("", _unwrap(line.replace("\0", "").lstrip("\ufeff")))
+
+
+def _encoding(start: bytes) -> str:
+    """UTF-16 without a byte order mark reads as UTF-8 once its zero bytes are dropped."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+
+
+def _unwrap(line: str) -> str:
+    """The message in a JSON line of Docker, journald or the server itself."""
+    record = sse.json_object(line.encode()) if line.startswith("{") else {}
+    match record.get("log") or record.get("MESSAGE") or record.get("msg"):
+        case str(message):
+            return message
+        case list(codes) if all(isinstance(code, int) and 0 <= code < 256 for code in codes):
+            return bytes(codes).decode(errors="replace")  # journald's form for a line with colours
+    return line

@@ -1,0 +1,185 @@
+"""The server under examination: whether it may be examined, and the safe ways to use its slots."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import orjson
+
+from proxy import sse
+from proxy.commands.doctor.answers import Answer
+from proxy.commands.doctor.report import DoctorError, Inconclusive
+from proxy.llama import Json, Llama, Prefilled, Refused, ServerError, Unreachable
+
+SNAPSHOT = "usher-doctor.bin"
+_ADMISSION_TIMEOUT_S = 60
+_WORDS = (
+    "the file was read and then written again with one more line so that every test could pass before we move on to "
+    "a new function which takes two numbers from this list or returns an error when it is empty"
+)
+
+
+@dataclass
+class Patient:
+    llama: Llama
+    props: Json
+    slots: list[int]  # the ones that were idle on admission; no other is ever pinned
+    words: list[int]
+    force: bool
+    shows_slots: bool
+    may_speculate: bool
+    # Fresh prompts every time, or the server's RAM cache would still hold those of the last examination.
+    rng: random.Random = field(default_factory=random.Random)
+    has_saved: bool = False
+
+    @property
+    def context(self) -> int:
+        return int(self.props["default_generation_settings"]["n_ctx"])
+
+    @property
+    def total_slots(self) -> int:
+        return int(self.props["total_slots"])
+
+    def prompt(self, length: int) -> list[int]:
+        return self.rng.choices(self.words, k=length)
+
+    def two_slots(self) -> tuple[int, int]:
+        if len(self.slots) < 2:
+            raise Inconclusive("it needs two idle slots")
+        return self.slots[0], self.slots[1]
+
+    async def claim(self, slot: int) -> int:
+        """Returns once the slot is idle. Pinning a busy one can leak a prompt into someone else's answer."""
+        while await self.is_busy(slot):
+            if not self.force:
+                raise DoctorError("Another client began to use the server. Try again when it is idle, or add --force.")
+            await asyncio.sleep(0.25)
+        return slot
+
+    async def is_busy(self, slot: int) -> bool:
+        return self.shows_slots and bool((await self.llama.get("/slots"))[slot]["is_processing"])
+
+    async def prefill(self, tokens: Sequence[int], slot: int, *, cold: bool = False) -> Prefilled:
+        return await self.llama.prefill(tokens, await self.claim(slot), {"cache_prompt": not cold})
+
+    async def ask(self, tokens: Sequence[int], slot: int, *, cold: bool = False, generate: int = 1) -> Answer:
+        body = {
+            "prompt": list(tokens),
+            "id_slot": await self.claim(slot),
+            "cache_prompt": not cold,
+            "n_probs": 20,
+            "post_sampling_probs": False,
+            "response_fields": ["completion_probabilities", "timings"],
+        }
+        return Answer.parse(await self.llama.post("/completion", body | self.generating(generate)))
+
+    def generating(self, tokens: int) -> Json:
+        """Forces whole words: the server reports nothing for half a character. Log-probabilities stay the model's."""
+        return {"n_predict": tokens, "temperature": 0, "logit_bias": [[self.words[1], 1000]]}
+
+    async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
+        headers = {"Content-Type": "application/json", **self.llama.credentials}
+        routed = {"model": self.llama.model} if self.llama.model else {}
+        async with self.llama.open("POST", path, headers, orjson.dumps(body | routed | {"stream": True})) as reply:
+            if reply.status != 200:
+                raise Refused(reply.status, await reply.read())
+            splitter = sse.EventSplitter()
+            async for chunk in reply.content.iter_any():
+                for event in splitter.feed(chunk):
+                    data = sse.json_object(sse.data_of(event) or b"")
+                    if "error" in data:
+                        raise Refused(500, orjson.dumps(data))
+                    if data:
+                        yield data
+
+    async def overwrite(self, slot: int) -> None:
+        await self.llama.overwrite(await self.claim(slot))
+
+    async def save(self, slot: int) -> int:
+        """The size of the file in bytes."""
+        size = (await self.llama.save(await self.claim(slot), SNAPSHOT)).size_bytes
+        self.has_saved = self.has_saved or size > 0
+        return size
+
+    async def restore(self, slot: int, *, drop_checkpoints: bool = True) -> None:
+        if drop_checkpoints:
+            await self.overwrite(slot)
+        await self.llama.erase(await self.claim(slot))  # some builds abort on a restore without it
+        await self.llama.restore(slot, SNAPSHOT)
+
+    async def discharge(self) -> None:
+        """Leaves no checkpoint of ours in a slot, and shrinks the snapshot, which no call can delete."""
+        with suppress(ServerError):  # the report matters more
+            for slot in self.slots:
+                await self.overwrite(slot)
+            if self.has_saved:
+                await self.save(self.slots[0])
+
+
+async def admit(llama: Llama, force: bool) -> Patient:
+    """Changes nothing on the server. Raises DoctorError, with the cause, for one that cannot be examined."""
+    try:
+        async with asyncio.timeout(_ADMISSION_TIMEOUT_S):
+            props = await _read_props(llama)
+            states = await _read_slots(llama)
+            words = list(dict.fromkeys(await llama.tokenize(_WORDS, add_special=False)))
+    except TimeoutError:
+        raise DoctorError(
+            f"{llama.url} did not answer in {_ADMISSION_TIMEOUT_S} s. It is very busy, or stuck."
+        ) from None
+    except Unreachable as error:
+        raise DoctorError(f"Cannot reach {error}. Start llama-server, or name it with --upstream.") from None
+    except Refused as refusal:
+        raise DoctorError(_explain(llama, refusal)) from None
+    every = list(range(props["total_slots"]))
+    busy = [state["id"] for state in states or [] if state["is_processing"]]
+    if states is None and not force:
+        raise DoctorError("The server hides its slots (--no-slots), so it may be busy. If it is idle, add --force.")
+    if busy and not force:
+        raise DoctorError(
+            f"The server is busy: {len(busy)} of {len(every)} slots are working. "
+            "The doctor overwrites slots, so try again when it is idle, or add --force."
+        )
+    idle = [slot for slot in every if slot not in busy] or every
+    may_speculate = states is None or any(state.get("speculative") for state in states)
+    return Patient(llama, props, idle, words, force, states is not None, may_speculate)
+
+
+async def _read_props(llama: Llama) -> Json:
+    props = await llama.get("/props")
+    if isinstance(props, dict) and props.get("role") == "router":
+        names = ", ".join(model["id"] for model in (await llama.get("/models"))["data"])
+        raise DoctorError(f"{llama.url} is in router mode. Choose a loaded model with --model. It offers: {names}.")
+    match props:
+        case {"total_slots": int(), "default_generation_settings": {"n_ctx": int()}}:
+            with suppress(Refused):
+                await llama.get("/usher/health")
+                raise DoctorError(f"{llama.url} is `usher serve`. Point --upstream at the llama-server behind it.")
+            return dict(props)
+    raise DoctorError(f"{llama.url} is not a llama-server: its /props names no slots.")
+
+
+async def _read_slots(llama: Llama) -> list[Json] | None:
+    try:
+        return list(await llama.get("/slots"))
+    except Refused as refusal:
+        if refusal.status != 501:
+            raise
+        return None
+
+
+def _explain(llama: Llama, refusal: Refused) -> str:
+    if refusal.status in (401, 403):
+        problem = "refused the API key" if llama.credentials else "needs an API key"
+        return f"{llama.url} {problem}. Give its key with --upstream-api-key or USHER_UPSTREAM_API_KEY."
+    if refusal.status == 503 and "loading" in refusal.message.lower():
+        return f"{llama.url} is still loading its model. Try again when its /health answers 200."
+    if llama.model and refusal.status == 400:
+        return (
+            f"{llama.url} cannot serve --model {llama.model}: {refusal.message}. Choose a loaded one from its /models."
+        )
+    if refusal.status >= 500:
+        return f"{llama.url} is not working: it answered {refusal}."
+    return f"{llama.url} is not a llama-server: it answered {refusal} where one sends its properties as JSON."

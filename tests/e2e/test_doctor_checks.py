@@ -1,0 +1,100 @@
+"""Each finding, present and absent, on real servers."""
+
+import shlex
+
+import pytest
+
+from proxy.commands.doctor.checkup import CHECKS
+from tests.rig.doctor import diagnose, run_doctor
+from tests.rig.models import model_path
+from tests.rig.projector import write_projector
+
+NEEDS_SAVING = {"restore-useless", "stale-checkpoints"}
+
+
+def examine(server):
+    report = diagnose("--upstream", server.url)
+    assert sorted([*report.found, *report.passed, *report.not_checked]) == sorted(CHECKS)
+    assert all(finding["fix"] and finding["measurement"] for finding in report["findings"])
+    assert not any(slot["is_processing"] for slot in server.get("/slots").json())
+    return report
+
+
+def on(rig, **findings_by_build):
+    """What this build shows whatever its flags, and what the test expects of it besides."""
+    return {*findings_by_build.get(rig.build, ()), *(["split-batches"] if rig.build == "b9864" else [])}
+
+
+def test_a_server_with_no_save_path_and_a_large_ram_cache(rig):
+    # A full context is 800 MB here, which no machine copies in a quarter of a second.
+    report = examine(rig.server("dense", "-c", 131072, "-ctk", "f32", "-ctv", "f32", "-fa", "off"))
+    assert set(report.found) == on(rig) | {"idle-slots-cleared", "shared-pool", "no-slot-saving", "slow-cache-update"}
+    assert set(report.not_checked) == NEEDS_SAVING
+    assert report.found["idle-slots-cleared"]["measurement"]["reused_tokens"] == 0
+    assert report["recommended"]["flags"] == ["--slot-save-path", "usher-slots", "--cache-ram", "0"]
+    assert "-c 131072 -np 4 -kvu" in report["recommended"]["command"]
+
+
+def test_the_recommended_flags_on_a_divided_pool_are_clean(rig):
+    report = examine(rig.server("dense", "-c", 1024, "-np", 2, *rig.recommended))
+    assert set(report.found) == on(rig)
+    assert not report.not_checked
+    [left] = rig.slot_dir.iterdir()
+    assert left.name == "usher-doctor.bin"
+    assert left.stat().st_size < 10_000
+
+
+def test_a_hybrid_model_in_a_shared_pool_that_keeps_idle_slots(rig):
+    flags = ["--checkpoint-min-step", 0] if rig.build == "b11434" else []
+    report = examine(rig.server("hybrid", "-c", 1024, "-np", 2, "-kvu", *rig.recommended, *flags))
+    stale = ["stale-checkpoints"]
+    assert set(report.found) == {"shared-pool"} | on(rig, b9222=stale, b9864=stale, b11434=["split-batches"])
+    assert not report.not_checked
+    if rig.build != "b11434":
+        assert report.found["stale-checkpoints"]["measurement"]["logprob_difference"] > 0.1
+    if rig.build != "b9222":
+        assert report.found["split-batches"]["measurement"]["batches"] >= 12
+
+
+def test_the_recommended_command_line_mends_a_sliding_window_model(rig):
+    before = diagnose("--", *rig.server_command("swa", "-c", 1024, "-np", 1, "--slot-save-path", rig.slot_dir))
+    useless, stale = "restore-useless", "stale-checkpoints"
+    assert set(before.found) == {"single-slot"} | on(rig, b9222=[stale], b9864=[useless, stale], b11434=[useless])
+    after = diagnose("--", *shlex.split(before["recommended"]["command"]))
+    assert set(after.found) == {"shared-pool"} | on(rig, b9222=[stale])
+    assert after.passed[useless]["measurement"]["reused_tokens"] == 256
+    assert after.found["shared-pool"]["measurement"]["context_per_slot"] == 1024
+
+
+def test_a_projector_and_a_damaged_token(rig):
+    projector = write_projector(rig.folder / "projector.gguf")
+    report = examine(rig.server("nan", "-c", 1024, "-np", 1, "--mmproj", projector, "--slot-save-path", rig.slot_dir))
+    blocks = ["mmproj-blocks-saving"]
+    assert set(report.found) == {"single-slot", "non-finite-logits"} | on(rig, b9222=blocks, b9864=blocks)
+    assert set(report.not_checked) == (set() if rig.build == "b11434" else NEEDS_SAVING)
+    assert ("--cache-ram" in report["recommended"]["flags"]) == (rig.build == "b11434")
+
+
+def test_non_finite_logits_for_any_text_and_a_save_folder_that_is_gone(rig):
+    server = rig.server("dense", "-c", 512, "-np", 1, "--rope-freq-base", "nan", *rig.recommended)
+    rig.slot_dir.rmdir()
+    result = run_doctor("--upstream", server.url)
+    text = " ".join(result.stdout.split())
+    assert "overwrites the slots" in result.stderr
+    assert "wrong answers non-finite-logits Ordinary text gave non-finite logits in 1 of 1 slots" in text
+    assert "slow no-slot-saving" in text
+    assert "not checked restore-useless: the server cannot save a slot" in text
+    assert "Recommended command line: llama-server -m" in text
+
+
+def test_small_batches_are_not_split_batches(rig):
+    # Without Jinja no build knows where user messages start, so none splits there.
+    report = examine(rig.server("dense", "-c", 512, "-np", 1, "-b", 32, "--no-jinja", "--chat-template", "chatml"))
+    assert report.passed["split-batches"]["measurement"]["batches"] >= 6
+
+
+@pytest.mark.extended
+def test_a_draft_model_survives(rig):
+    draft = ["-md", model_path("dense"), "--spec-type", "draft-simple"]
+    report = examine(rig.server("hybrid", "-c", 1024, "-np", 2, *rig.recommended, *draft))
+    assert set(report.not_checked) == {"stale-checkpoints"}
