@@ -40,7 +40,7 @@ def print_comparison(rows: Sequence[Row]) -> None:
 
     def time(row: Row, first: Row, field: str) -> str:
         seconds, reference = getattr(row, field), getattr(first, field)
-        return format_seconds(seconds) + (f" ({seconds / reference:.0%})" if reference else "")
+        return f"{format_seconds(seconds)} ({seconds / reference:.0%})" if reference else format_seconds(seconds)
 
     print_markdown(
         ["Workload", "Arm", "Prefilled", "Prefilled / floor", "Decode calls", *times, "Failed"],

@@ -107,12 +107,8 @@ def measure_memory(scale: int) -> Memory:
 
 async def resident_bytes_under_load(url: str, proxy: psutil.Process, turns: Sequence[Turn], streams: int) -> int:
     """Makes each turn's conversation known to the proxy, and holds the last `streams` of them open."""
-
-    def lasting(turn: Turn, tokens: int) -> Turn:
-        return Turn(turn.body | {"max_tokens": tokens}, turn.headers)
-
-    brief = [lasting(turn, 1) for turn in turns[:-streams]]
-    held = [Reply(lasting(turn, STREAM_SECONDS)) for turn in turns[-streams:]]
+    brief = [turn.with_options(max_tokens=1) for turn in turns[:-streams]]
+    held = [Reply(turn.with_options(max_tokens=STREAM_SECONDS)) for turn in turns[-streams:]]
     async with open_session() as session:
         client = Client(Llama(session, url))
         await client.play(Together([InOrder(list(brief[lane::STREAMS])) for lane in range(STREAMS)]))

@@ -28,7 +28,8 @@ def by_workload(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def format_seconds(seconds: float) -> str:
-    return "-" if math.isnan(seconds) else f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    """A dash where there was nothing to time."""
+    return "-" if math.isnan(seconds) or not seconds else f"{seconds:.{2 if seconds < 10 else 1}f} s"
 
 
 def print_table(rows: Sequence[Row]) -> None:

@@ -10,6 +10,9 @@ class Turn:
     body: Json
     headers: dict[str, str] = field(default_factory=dict)
 
+    def with_options(self, **options: object) -> "Turn":
+        return Turn(self.body | options, self.headers)
+
 
 @dataclass(frozen=True)
 class InOrder:

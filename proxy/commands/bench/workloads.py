@@ -101,7 +101,9 @@ def long_history(
     agent = _Agent(writer, writer.opening(10), writer.session())
     for _ in range(pairs + 1):
         cold = agent.ask(message_tokens, message_tokens)
-    return Workload("history", InOrder([cold, *(agent.ask(4, 4) for _ in range(follow_ups))]))
+    turns = [cold, *(agent.ask(4, 4) for _ in range(follow_ups))]
+    # Answers of one token, so that every decode call is the prefill's.
+    return Workload("history", InOrder([turn.with_options(max_tokens=1) for turn in turns]))
 
 
 def swarm(
@@ -163,8 +165,7 @@ def crowd(
 def prefill_beside_stream(seed: int = 0, salt: str = "", *, prompt_tokens: int = 6000) -> Workload:
     """A cold prompt arrives while another client is streaming. The one time to first token is the prefill's."""
     writer = _Writer("beside", seed, salt)
-    short = _Agent(writer, writer.opening(20), writer.session()).ask(20)
-    stream = Turn(short.body | {"max_tokens": 1000, "ignore_eos": True}, short.headers)
+    stream = _Agent(writer, writer.opening(20), writer.session()).ask(20).with_options(max_tokens=1000, ignore_eos=True)
     long = _Agent(writer, writer.opening(prompt_tokens - 40), writer.session()).ask(20)
     return Workload("beside", Beside(stream, long), min_slots=2)
 
