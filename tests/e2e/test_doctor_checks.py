@@ -4,7 +4,11 @@ import shlex
 
 import pytest
 
+from proxy.commands.doctor.checks import slots
 from proxy.commands.doctor.checkup import CHECKS
+from proxy.commands.doctor.patient import admit
+from proxy.commands.doctor.report import Inconclusive, Report
+from proxy.llama import Llama, open_session
 from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.models import model_path
 from tests.rig.projector import write_projector
@@ -27,7 +31,7 @@ def on(rig, **findings_by_build):
 
 def test_a_server_with_no_save_path_and_a_large_ram_cache(rig):
     # A full context is 800 MB here, which no machine copies in a quarter of a second.
-    report = examine(rig.server("dense", "-c", 131072, "-ctk", "f32", "-ctv", "f32", "-fa", "off"))
+    report = examine(rig.server("dense", "-c", 131072, "-ctk", "f32", "-ctv", "f32"))
     assert set(report.found) == on(rig) | {"idle-slots-cleared", "shared-pool", "no-slot-saving", "slow-cache-update"}
     assert set(report.not_checked) == NEEDS_SAVING
     assert report.found["idle-slots-cleared"]["measurement"]["reused_tokens"] == 0
@@ -98,3 +102,19 @@ def test_a_draft_model_survives(rig):
     draft = ["-md", model_path("dense"), "--spec-type", "draft-simple"]
     report = examine(rig.server("hybrid", "-c", 1024, "-np", 2, *rig.recommended, *draft))
     assert set(report.not_checked) == {"stale-checkpoints"}
+
+
+@pytest.mark.extended
+async def test_where_rounding_tells_nothing_the_pool_is_filled_or_left_unchecked(rig, monkeypatch):
+    async def tells_nothing(_):
+        return False
+
+    monkeypatch.setattr(slots, "_neighbour_moves_rounding", tells_nothing)  # as on a GPU that never repeats a sum
+    server = rig.server("dense", "-c", 1024, "-np", 2, "-kvu", *rig.recommended)
+    async with open_session() as session:
+        session.headers["Connection"] = "close"
+        patient = await admit(Llama(session, server.url), force=False)
+        assert "a slot lost its prompt" in (await slots.shared_pool(patient, Report())).measurement["evidence"]
+        monkeypatch.setattr(slots, "_FILL_BUDGET_S", 0)
+        with pytest.raises(Inconclusive, match="filling the slots"):
+            await slots.shared_pool(patient, Report())

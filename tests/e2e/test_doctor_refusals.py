@@ -7,12 +7,16 @@ import time
 import pytest
 
 from proxy.addresses import free_port
+from proxy.commands.doctor.patient import admit
+from proxy.commands.doctor.report import DoctorError
 from proxy.commands.local.service import Service
+from proxy.llama import Llama, open_session
 from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.models import model_path
 from tests.rig.processes import Server
 
 SMALL = ("-c", 512, "-np", 1)
+ENDLESS = {"prompt": "Count", "id_slot": 0, "n_predict": 8000, "ignore_eos": True, "stream": True}
 
 
 def refusal(*args):
@@ -62,8 +66,7 @@ def test_a_key_and_hidden_slots(rig):
 
 def test_a_busy_server_is_refused_and_force_keeps_off_its_busy_slot(rig):
     server = rig.server("dense", "-c", 32768, "-np", 2)
-    body = {"prompt": "Count", "id_slot": 0, "n_predict": 16000, "ignore_eos": True, "stream": True}
-    with server.post("/completion", body, stream=True):
+    with server.post("/completion", ENDLESS, stream=True):
         task = server.get("/slots").json()[0]["id_task"]
         assert "busy: 1 of 2 slots" in refusal("--upstream", server.url)
         report = diagnose("--upstream", server.url, "--force")
@@ -72,6 +75,14 @@ def test_a_busy_server_is_refused_and_force_keeps_off_its_busy_slot(rig):
     assert "id  0 | task -1 | selected slot by id" not in server.log.read_text().split("processing task", 1)[1]
     assert "non-finite-logits" in report.passed
     assert report.not_checked["idle-slots-cleared"]["reason"] == "it needs two idle slots"
+
+
+async def test_a_client_that_arrives_later_stops_the_doctor(rig):
+    server = rig.server("dense", "-c", 8192, "-np", 1)
+    async with open_session() as session:
+        patient = await admit(Llama(session, server.url), force=False)
+        with server.post("/completion", ENDLESS, stream=True), pytest.raises(DoctorError, match="Another client"):
+            await patient.overwrite(0)
 
 
 @pytest.mark.extended

@@ -14,11 +14,13 @@ _COLOUR = re.compile(r"(?:\x1b|#033|\^\[|\\u001b|\\x1b)\[[0-9;]*[A-Za-z]")
 
 def read_lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
     """Each line with its number. Prefixes stay: the patterns that read a line match anywhere in it."""
+    file = io.BufferedReader(file)  # not every standard input can peek
     source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     text = io.TextIOWrapper(source, _encoding(source.peek(4096)), errors="replace")
     for number, line in enumerate(text, 1):
         # `>>` in PowerShell appends UTF-16 to a file of any encoding.
-        yield number, _COLOUR.sub("", _unwrap(line.replace("\0", "").lstrip("\ufeff")))
+        message = _unwrap(line.replace("\0", "").lstrip("\ufeff"))
+        yield number, _COLOUR.sub("", message).replace("\xa0", " ")  # web pages turn spaces into no-break ones
 
 
 def _encoding(start: bytes) -> str:

@@ -5,10 +5,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import pairwise
+from statistics import median
 
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
-from proxy.llama import Llama
+from proxy.llama import Llama, Prefilled
 
 SLOW_SWAP_S = 0.25
 SWAP_FIX = "--cache-ram 0, with --slot-save-path DIR and `usher serve` in front to keep each conversation in its slot."
@@ -37,13 +38,13 @@ class _Bystander:
                 raise Inconclusive("the stream that was to be watched ended early")
             await asyncio.sleep(0.002)
 
-    async def longest_gap_s(self, llama: Llama, prompt: list[int]) -> float:
-        """The longest wait for a token while the server handles `prompt` in a slot of its own choice."""
+    async def watch(self, llama: Llama, prompt: list[int]) -> tuple[float, Prefilled]:
+        """The longest wait for a token, in seconds, while the server handles `prompt` in a slot of its own choice."""
         await self.wait_for_tokens(2)
         last = len(self.arrivals) - 1
-        await llama.prefill(prompt, None)
+        result = await llama.prefill(prompt, None)
         await self.wait_for_tokens(2)
-        return max(later - earlier for earlier, later in pairwise(self.arrivals[last:]))
+        return max(later - earlier for earlier, later in pairwise(self.arrivals[last:])), result
 
 
 @asynccontextmanager
@@ -80,7 +81,7 @@ async def slow_cache_update(patient: Patient, _: Report) -> Outcome:
     full_s = long_s + max(0, long_s - short_s) / (tokens - _SHORT_TOKENS) * (patient.context - tokens)
     measurement = {"tokens": tokens, "freeze_s": round(long_s, 4), "full_context_freeze_s": round(full_s, 4)}
     summary = (
-        f"Swapping {tokens} tokens into the RAM cache froze another stream for {long_s * 1e3:.0f} ms. "
+        f"Swapping {tokens} tokens through the RAM cache froze another stream for {long_s * 1e3:.0f} ms. "
         f"That projects to {full_s * 1e3:.0f} ms for a full context of {patient.context}."
     )
     if full_s < SLOW_SWAP_S:
@@ -97,13 +98,14 @@ async def _returns_from_ram(patient: Patient, prompt: list[int], slot: int) -> b
 
 
 async def _time_swaps(patient: Patient, bystander: _Bystander, tokens: int, slot: int) -> float:
-    """What swapping out a prompt of this size adds to the stream's gap: the least of a few, as noise only adds."""
-    prompt, with_swap, without = patient.prompt(tokens), [], []
+    """What swapping a prompt of this size out, or back in, adds to the gap that any small request causes."""
+    prompt, outward, inward, usual = patient.prompt(tokens), [], [], []
     await patient.prefill(prompt, slot, cold=True)
     for repeat in range(_ROUNDS):
-        if repeat:
-            await patient.llama.prefill(prompt := prompt + patient.prompt(1), None)
-        prefix = prompt[: 4 + repeat]  # longer than the one that the last round left in a slot
-        with_swap.append(await bystander.longest_gap_s(patient.llama, prefix))
-        without.append(await bystander.longest_gap_s(patient.llama, prefix + patient.words[:1] * 4))
-    return max(0, min(with_swap) - min(without))
+        # Each round's prefix is longer than what the last left in a slot, and token 0 never continues it.
+        prefix = prompt[: 4 + repeat]
+        outward.append((await bystander.watch(patient.llama, prefix))[0])
+        usual.append((await bystander.watch(patient.llama, [*prefix, 0, 0, 0, 0]))[0])
+        gap_s, result = await bystander.watch(patient.llama, prompt := prompt + patient.prompt(1))
+        inward.append(gap_s if result.prefilled_tokens <= len(prefix) else 0)  # or the gap was a prefill's
+    return max(0, max(median(outward), median(inward)) - median(usual))
