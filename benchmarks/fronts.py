@@ -9,7 +9,7 @@ from pathlib import Path
 
 from proxy.addresses import free_port
 from proxy.commands.bench.meter import BenchError
-from proxy.commands.local.downloads import cache_dir
+from proxy.folders import cache_dir
 from proxy.commands.local.service import Service
 
 Front = Callable[[str, Path], Service]  # from the server's URL and a scratch folder

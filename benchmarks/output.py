@@ -8,7 +8,7 @@ import click
 
 from proxy.commands.bench.compare import Row
 from proxy.commands.bench.report import by_workload, format_seconds, write_json
-from proxy.commands.local.downloads import cache_dir
+from proxy.folders import cache_dir
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -43,6 +43,7 @@ class Prefilled:
     reused_tokens: int
     prefilled_tokens: int
     seconds: float
+    logprobs: dict[int, float | None]  # of the likeliest next tokens, if `n_probs` was asked for; None is NaN
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,13 @@ class Llama:
         async with self._posting(path, body) as reply:
             return await _read_json(reply)
 
+    async def cors_headers(self, origin: str | None) -> dict[str, str]:
+        """What the server would tell a browser on this origin."""
+        if origin is None:
+            return {}
+        async with self.open("GET", "/health", {"Origin": origin}, None) as reply:
+            return {name: value for name, value in reply.headers.items() if name.lower().startswith("access-control-")}
+
     async def render(self, chat: Json) -> str:
         return str((await self.post("/apply-template", chat))["prompt"])
 
@@ -121,11 +129,16 @@ class Llama:
             "id_slot": -1 if slot is None else slot,
             "n_predict": 0,
             "cache_prompt": True,
+            "n_cache_reuse": 0,  # shifted state is only approximate
+            "logit_bias": [
+                ["a", 100]
+            ],  # one token is sampled all the same, and half a character would hide its logprobs
             "stream": True,  # the server notices a hang-up on a stream much sooner
             "return_progress": True,
             "response_fields": ["id_slot", "timings", "stop"],
         }
         result = None
+        logprobs = {}
         async with self._posting("/completion", body | (options or {})) as reply:
             if reply.status != 200:
                 raise Refused(reply.status, await reply.read())
@@ -137,10 +150,12 @@ class Llama:
                         raise Refused(500, orjson.dumps(data))
                     if (progress := data.get("prompt_progress")) and on_progress:
                         on_progress(progress["cache"], progress["processed"])
+                    for token in data.get("completion_probabilities") or ():
+                        logprobs = {top["id"]: top["logprob"] for top in token.get("top_logprobs", ())}
                     if data.get("stop"):
                         spent = data["timings"]
                         result = Prefilled(
-                            data["id_slot"], spent["cache_n"], spent["prompt_n"], spent["prompt_ms"] / 1e3
+                            data["id_slot"], spent["cache_n"], spent["prompt_n"], spent["prompt_ms"] / 1e3, logprobs
                         )
         if result is None:
             raise Unreachable(f"{self.url}: the reply to a prefill was cut short")
@@ -187,6 +202,8 @@ class Llama:
     async def _posting(self, path: str, body: Json) -> AsyncIterator[aiohttp.ClientResponse]:
         headers = {"Content-Type": "application/json", **self.credentials}
         payload = orjson.dumps(body | {"model": self.model} if self.model else body)
+        if self.model:
+            path += ("&" if "?" in path else "?") + "autoload=false"
         async with self.open("POST", path, headers, payload) as reply:
             yield reply
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from proxy.commands.local.downloads import cache_dir, conda_server
+from proxy.commands.local.downloads import conda_server
+from proxy.folders import cache_dir
 
 BUILDS = ("b9222", "b9864", "b11434")
 CMAKE_ARGS = (

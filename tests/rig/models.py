@@ -15,8 +15,8 @@ import gguf
 import numpy as np
 from filelock import FileLock
 
-from proxy.commands.local.downloads import cache_dir
 from proxy.commands.local.smol import HEAD, smol_model, start_model, vocabulary, write_model
+from proxy.folders import cache_dir
 
 ARCHITECTURES = {"dense": "llama", "nan": "llama", "hybrid": "qwen35", "swa": "gemma3"}
 POISON = "<empty_output>"

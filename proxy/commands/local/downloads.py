@@ -1,14 +1,11 @@
-"""Where downloads are kept, and conda-forge's build of llama-server. Needs the `demo` extra."""
+"""conda-forge's build of llama-server. Needs the `demo` extra."""
 
 import asyncio
-import os
 from pathlib import Path
 
+from proxy.folders import cache_dir
+
 CONDA_BUILD = 9222
-
-
-def cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llama-usher"
 
 
 def conda_server() -> Path:

@@ -9,7 +9,7 @@ import safetensors
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
-from proxy.commands.local.downloads import cache_dir
+from proxy.folders import cache_dir
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = Path(__file__).with_name("chat.jinja")
@@ -83,7 +83,7 @@ def _convert(path: Path) -> None:
     out = start_model("smol", "llama", (576, 1536, 9, 3, 30), context=8192)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
     tensors: dict[str, NDArray[np.floating]] = {}
-    for name, raw in safetensors.deserialize(Path(hf_hub_download(REPO, "model.safetensors")).read_bytes()):
+    for name, raw in safetensors.deserialize(Path(hf_hub_download(REPO, "model.safetensors")).read_bytes()):  # type: ignore[no-untyped-call]
         bfloat16 = np.frombuffer(raw["data"], np.uint16).reshape(raw["shape"])
         values = (bfloat16.astype(np.uint32) << 16).view(np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # GGUF interleaves the rotary halves

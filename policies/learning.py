@@ -1,0 +1,145 @@
+"""What each finished step says about its slot and about the server. Nothing here costs the server a token."""
+
+from policies import pool
+from policies.contents import Content, Ending, Parked
+from policies.costs import MIN_GAIN_TOKENS
+from policies.prompts import CHECKPOINT_DISTANCE
+from policies.slots import Slot
+from policies.snapshots import Kind, Match
+from policies.state import ServerState
+from policies.steps import Prefill
+from policies.tokens import Tokens, common_prefix
+from policies.traits import Rewind
+from policies.turns import Lease, Outcome, Reason
+
+
+def observe_launch(slot: Slot | None, state: ServerState) -> None:
+    """A request has started in this slot."""
+    if state.traits.clears_idle_slots is False:
+        return
+    for other in state.table.free_slots():
+        if other is not slot and other.content.held_tokens:
+            other.content.idle_during_launch = True
+            if state.traits.clears_idle_slots:
+                state.replace(other, Content())
+
+
+def observe_landing(lease: Lease, state: ServerState) -> None:
+    was_refused = lease.is_over and lease.outcome is None and not lease.prefills
+    if lease.slot is not None and not was_refused:
+        state.seat(lease.turn, lease.slot)
+        observe_launch(lease.slot, state)
+
+
+def observe_prefill(slot: Slot, tokens: Tokens, step: Prefill, reused: int, state: ServerState) -> None:
+    checkpoints = []
+    if state.traits.rewind is Rewind.CHECKPOINTS:
+        checkpoints = [step.end - CHECKPOINT_DISTANCE]
+    elif state.traits.rewind is Rewind.MARKS:
+        checkpoints = list(step.checkpoints_at[-1:])
+    pool.observe_survival(slot, reused, state)
+    slot.content.advance(tokens[: step.end], Ending.EXACT, step.end, reused, checkpoints)
+
+
+def observe_restore(lease: Lease, match: Match, state: ServerState, now: float) -> None:
+    assert lease.slot is not None
+    snapshot, conversation = match.snapshot, lease.turn.conversation
+    is_exact = snapshot.held_tokens == len(snapshot.tokens)
+    content = Content(
+        scope=lease.turn.scope,
+        tokens=snapshot.tokens,
+        ending=Ending.EXACT if is_exact else Ending.REPLY,
+        held_tokens=snapshot.held_tokens,
+        was_restored=True,
+    )
+    state.replace(lease.slot, content)
+    lease.restored_tokens = match.reusable_tokens
+    lease.restore_was_whole = match.reusable_tokens == snapshot.held_tokens
+    snapshot.used_at = now
+    if conversation is not None and snapshot.kind is Kind.CONVERSATION and snapshot.conversation_id is None:
+        snapshot.conversation_id = conversation.id  # stored by an earlier run
+    if conversation is None or snapshot.conversation_id != conversation.id:
+        snapshot.kind = Kind.SHARED
+
+
+def judge_restore(lease: Lease, reused: int, state: ServerState) -> bool | None:
+    """Whether the restore before this call paid; None if there was none. The restore's own reply cannot tell."""
+    expected, lease.restored_tokens = lease.restored_tokens, None
+    if expected is None:
+        return None
+    if reused * 2 >= expected:
+        state.traits.useless_restores = 0
+        return True
+    if pool.is_overfull(state) and state.traits.shares_pool is not False:
+        return False  # it may have been purged since
+    if lease.restore_was_whole or state.traits.rewind is not Rewind.ANYWHERE:
+        state.traits.useless_restores += 1
+    else:
+        state.traits.rewind = Rewind.CHECKPOINTS  # a sliding window is longer than the probe
+    return False
+
+
+def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
+    """The lease is over: answered, failed or abandoned."""
+    turn, slot, outcome = lease.turn, lease.slot, lease.outcome
+    conversation = turn.conversation
+    if outcome is None:
+        return
+    if conversation is None or turn.prompt is None:
+        if slot is not None:
+            state.replace(slot, Content(is_known=False))
+        return
+    if outcome.prompt_tokens is not None and outcome.reused_tokens is not None:
+        _learn_traits(lease, outcome.reused_tokens, state)
+        _learn_costs(lease, outcome, outcome.prompt_tokens - outcome.reused_tokens, state)
+    size = outcome.prompt_tokens or turn.size_tokens
+    conversation.prompt_tokens, conversation.may_be_in_ram_cache = size, False
+    if slot is None:
+        return
+    content = slot.content
+    reused = outcome.reused_tokens if outcome.reused_tokens is not None else lease.position
+    pool.observe_survival(slot, reused, state)
+    if turn.tokens is not None and turn.change.keeps_later_messages and not lease.prefills:
+        content.is_approximate |= reused > common_prefix(content.known_tokens, turn.tokens) + MIN_GAIN_TOKENS
+    is_whole = outcome.prompt_tokens is not None or lease.has_first_token
+    has_checkpoint = outcome.prompt_tokens is not None and state.traits.rewind is Rewind.CHECKPOINTS
+    known = turn.tokens if turn.tokens is not None else content.known_tokens[:reused]
+    held = size + max(0, outcome.reply_tokens - 1)
+    ending = Ending.REPLY if is_whole else Ending.CUT_SHORT
+    content.advance(known, ending, held, reused, [size - CHECKPOINT_DISTANCE] if has_checkpoint else [])
+    content.prompt, content.scope, content.parked = turn.prompt, turn.scope, Parked.NO
+    content.is_sound = outcome.is_sound
+    if outcome.prompt_tokens is not None:
+        pool.take_census(slot, state)
+
+
+def _learn_costs(lease: Lease, outcome: Outcome, prefilled: int, state: ServerState) -> None:
+    if outcome.prefill_seconds is not None:
+        state.costs.observe_prefill(prefilled, outcome.prefill_seconds)
+    if outcome.reply_seconds is not None:
+        restored = lease.slot is not None and lease.slot.content.was_restored
+        state.costs.observe_reply(outcome.reply_tokens, outcome.reply_seconds, outcome.accepted_drafts, restored)
+
+
+def _learn_traits(lease: Lease, reused: int, state: ServerState) -> None:
+    turn, traits, conversation = lease.turn, state.traits, lease.turn.conversation
+    assert conversation is not None
+    previous = conversation.prompt_tokens
+    if not turn.extends or lease.prefills or not previous or lease.slot is None or lease.slot_is_a_guess:
+        return
+    content = lease.slot.content
+    is_in_own_slot = lease.slot.id == lease.own_slot_id
+    if is_in_own_slot and content.ending is Ending.REPLY and not content.was_restored:
+        conversation.reply_was_reused = reused > previous
+    if lease.reason is Reason.SERVER and lease.own_slot_id is not None and traits.clears_idle_slots is None:
+        # Had its slot been kept, the server would have picked it. The least recently used one it picks either way.
+        if not is_in_own_slot and reused * 5 > turn.size_tokens and reused * 2 > previous:
+            traits.clears_idle_slots = traits.shares_pool = True
+        elif is_in_own_slot and reused * 2 > previous and not lease.own_slot_was_oldest:
+            traits.clears_idle_slots = False
+    elif lease.reason is Reason.SERVER and conversation.may_be_in_ram_cache and traits.clears_idle_slots is False:
+        traits.has_ram_cache = traits.has_ram_cache or reused * 5 > previous * 4
+    elif lease.reason is Reason.WARM and content.ending is Ending.REPLY and not turn.change.may_drop_thoughts:
+        went_back_far = 0 < reused < previous - MIN_GAIN_TOKENS
+        if went_back_far and turn.tokens is None and traits.rewind is not Rewind.NEVER:
+            traits.rewind = Rewind.MARKS

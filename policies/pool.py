@@ -1,0 +1,109 @@
+"""A context pool that all slots share: when it overflows, every running request dies."""
+
+from policies.contents import Content
+from policies.placement import expected_loss_tokens, is_live
+from policies.slots import Slot
+from policies.state import Census, ServerState
+from policies.turns import Lease, Turn
+
+_MIN_REPLY_TOKENS = 128
+_CENSUS_TURNS = 16  # a census that is still open after this many turns gives way to a new one
+
+
+def reserved_tokens(turn: Turn, state: ServerState, generated: int = 0) -> int:
+    """The prompt and a usual reply. Agents ask for a `max_tokens` far above what they use."""
+    usual = max(_MIN_REPLY_TOKENS, min(2 * (state.costs.reply_tokens or 0), state.traits.context_tokens / 16))
+    reply = generated + int(usual)
+    if turn.max_tokens is not None:
+        reply = min(reply, turn.max_tokens)
+    return turn.size_tokens + reply * max(1, turn.width)
+
+
+def running_tokens(state: ServerState) -> int:
+    leases = (lease for lease in state.leases() if not lease.is_over)
+    return sum(reserved_tokens(each.turn, state, each.outcome.reply_tokens if each.outcome else 0) for each in leases)
+
+
+def must_wait(turn: Turn, state: ServerState) -> bool:
+    """A request alone is always let through, so that an oversized one gets the server's own error."""
+    if not state.traits.may_share_pool or turn.size_tokens >= state.traits.context_tokens:
+        return False
+    running = running_tokens(state)
+    if turn.needs_room_to_grow or any(lease.turn.needs_room_to_grow for lease in state.leases()):
+        return running > 0
+    return running > 0 and running + reserved_tokens(turn, state) > state.traits.context_tokens
+
+
+def slots_at_risk(turn: Turn, target: Slot | None, state: ServerState, now: float) -> list[Slot]:
+    """The idle slots that must go to make room, cheapest first. The server itself would purge by lowest id."""
+    if state.traits.shares_pool is False or not state.traits.uses_snapshots:
+        return []
+    if turn.size_tokens >= state.traits.context_tokens:
+        return []
+    idle = [
+        s for s in state.table.slots if s is not target and not isinstance(s.holder, Lease) and s.content.held_tokens
+    ]
+    held = sum(slot.content.held_tokens for slot in idle)
+    excess = held + running_tokens(state) + reserved_tokens(turn, state) - state.traits.context_tokens
+    if excess <= 0:
+        return []
+    if state.traits.shares_pool is None:
+        return idle  # any of them may be purged
+    chosen = []
+    for slot in sorted(idle, key=lambda slot: (is_live(slot.content), expected_loss_tokens(slot, now))):
+        if excess > 0:
+            chosen.append(slot)
+            excess -= slot.content.held_tokens
+    return chosen
+
+
+def is_overfull(state: ServerState, extra_tokens: int = 0) -> bool:
+    held = sum(slot.content.held_tokens for slot in state.table.slots if not isinstance(slot.holder, Lease))
+    return held + running_tokens(state) + extra_tokens > state.traits.context_tokens
+
+
+def take_census(ended: Slot, state: ServerState) -> None:
+    """Call when a request has just ended in this slot."""
+    census = state.census
+    if state.traits.shares_pool is False or state.traits.clears_idle_slots:
+        state.census = None
+        return
+    if census is not None and census.unconfirmed and census.age_turns < _CENSUS_TURNS and not state.traits.shares_pool:
+        census.age_turns += 1
+        return
+    idle = {s.id: s.content.held_tokens for s in state.table.free_slots() if s is not ended and s.content.held_tokens}
+    generating = (lease for lease in state.leases() if lease.has_first_token and lease.slot is not ended)
+    confirmed = ended.content.held_tokens + sum(lease.position for lease in generating if not lease.is_over)
+    if confirmed + sum(idle.values()) > state.traits.context_tokens:
+        state.census = Census(confirmed, idle)
+        _conclude(state)
+
+
+def observe_survival(slot: Slot, held_tokens: int, state: ServerState) -> None:
+    """The slot still holds at least this much."""
+    if state.census is not None and slot.id in state.census.unconfirmed:
+        state.census.confirmed_tokens += min(held_tokens, state.census.unconfirmed.pop(slot.id))
+        _conclude(state)
+
+
+def observe_size(slot: Slot, held_tokens: int, state: ServerState) -> None:
+    """The slot is idle and holds exactly this much."""
+    traits, content = state.traits, slot.content
+    in_census = state.census is not None and slot.id in state.census.unconfirmed
+    if held_tokens:
+        if content.idle_during_launch and content.held_tokens:
+            traits.clears_idle_slots = False
+        content.held_tokens = held_tokens
+        observe_survival(slot, held_tokens, state)
+    elif content.held_tokens:
+        if in_census or is_overfull(state):
+            traits.shares_pool = True
+        elif content.idle_during_launch and traits.clears_idle_slots is None:
+            traits.clears_idle_slots = traits.shares_pool = True
+        state.replace(slot, Content())
+
+
+def _conclude(state: ServerState) -> None:
+    assert state.census is not None
+    if state.traits.shares_pool is None and state.census.confirmed_tokens > state.traits.context_tokens:
+        state.traits.shares_pool, state.census = False, None

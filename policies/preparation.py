@@ -1,0 +1,183 @@
+"""How to warm a slot. Only the next step is chosen, since a sibling or a stream may arrive during any of them."""
+
+from policies.contents import Content, Ending
+from policies.conversations import Role
+from policies.costs import MIN_GAIN_TOKENS
+from policies.prompts import CHARS_PER_TOKEN, CHECKPOINT_DISTANCE, Landmarks
+from policies.save_points import save_points
+from policies.state import ServerState
+from policies.steps import Forward, Prefill, Probe, Restore, Save, Scrub, Step
+from policies.tokens import Tokens, common_prefix
+from policies.traits import Rewind
+from policies.turns import MANY_MESSAGES, Lease, Reason, Turn
+
+_UNPACED_CHUNK_TOKENS = 8192  # bounded, so that pacing can begin when a stream does
+_MAX_UNPROTECTED_CHUNKS = 8
+_NEAR_CHECKPOINT_TOKENS = 256
+
+
+def needs_rendering(turn: Turn, state: ServerState) -> bool:
+    """False for a warm turn, which is forwarded as it is."""
+    traits, conversation = state.traits, turn.conversation
+    if turn.prompt is None or turn.prompt.chat is None or conversation is None or turn.is_unaided or turn.width != 1:
+        return False
+    if turn.change.new_messages >= MANY_MESSAGES or turn.must_recompute:
+        return True
+    if traits.clears_idle_slots:
+        running = sum(lease.turn.size_tokens for lease in state.leases())
+        return not turn.extends or (running > 0 and running + turn.size_tokens > traits.context_tokens / 2)
+    own = state.slot_of(conversation)
+    if own is None or not turn.extends or own.content.ending is not Ending.REPLY or own.content.scope != turn.scope:
+        return True
+    new_tokens = turn.change.new_chars // CHARS_PER_TOKEN
+    if new_tokens > _chunk_tokens(turn, state):
+        return True
+    if not turn.can_be_pinned and new_tokens > 3 * conversation.prompt_tokens:
+        return True  # the server looks only at slots that hold a tenth of the prompt
+    may_need_snapshot = turn.change.may_drop_thoughts and traits.needs_checkpoints and traits.uses_snapshots
+    return _needs_tail_checkpoint(turn, state) or may_need_snapshot
+
+
+def pacing_would_cost_reuse(turn: Turn, content: Content, state: ServerState) -> bool:
+    """Each chunk adds checkpoints, and they would push out the one that the next user turn goes back to."""
+    tokens, landmarks = turn.tokens, turn.prompt.landmarks if turn.prompt else None
+    if tokens is None or landmarks is None or not state.traits.needs_checkpoints:
+        return False
+    cut, position = landmarks.next_user_turn, state.reusable(turn, content)
+    if cut + MIN_GAIN_TOKENS >= landmarks.tail or len(tokens) - position <= state.traits.ubatch:
+        return False
+    if cut >= position:
+        return not state.traits.uses_snapshots
+    return state.covered(turn, tokens[:cut]) + MIN_GAIN_TOKENS < min(cut, content.checkpoint_before(cut + 1) or cut)
+
+
+def next_step(lease: Lease, state: ServerState, now: float) -> Step:
+    """Also brings `lease.position` up to date."""
+    turn, traits = lease.turn, state.traits
+    if lease.slot is not None and _holds_other_lora(lease.slot.content, turn, state) and not traits.clears_idle_slots:
+        return Scrub()
+    tokens, landmarks = turn.tokens, turn.prompt.landmarks if turn.prompt else None
+    if tokens is None or landmarks is None or turn.is_unaided or turn.width != 1:
+        return Forward()
+    if len(tokens) >= traits.context_tokens:
+        return Forward()  # for the server's own error
+    if turn.must_recompute:
+        return Prefill(landmarks.tail)
+    if lease.slot is None or traits.clears_idle_slots:
+        return _unpinned_step(lease, landmarks, state)
+
+    content = lease.slot.content
+    if not content.is_known and lease.reason is Reason.CLIENT:
+        return Forward()
+    lease.position = position = state.reusable(turn, content)
+    if traits.needs_probe and lease.may_probe and position < MIN_GAIN_TOKENS and not lease.prefills:
+        return Probe()
+    if _may_be_shifted(lease, content, state):
+        return Forward()
+    match = state.best_snapshot(turn, tokens[:-1]) if lease.may_restore else None
+    if match and state.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - position, now):
+        return Restore(match) if content.is_scrubbed else Scrub()
+
+    saves = save_points(lease, tokens, landmarks, state, now) if not content.is_approximate else {}
+    if position in saves and content.ending is Ending.EXACT and len(content.tokens) == position and content.is_sound:
+        return Save(saves[position])
+    # A stop inside the previous reply would throw away the rest of it.
+    has_previous_turn = content.ending is Ending.REPLY and content.conversation is turn.conversation and turn.extends
+    is_past_reply = has_previous_turn and position + MIN_GAIN_TOKENS >= len(content.known_tokens)
+    start = max(position, content.held_tokens) if is_past_reply else position
+    stops = [stop for stop in (*saves, *_stops(lease, tokens, landmarks, start, state)) if stop > start]
+    if _needs_tail_checkpoint(turn, state) and landmarks.tail > position + CHECKPOINT_DISTANCE:
+        stops.append(landmarks.tail)
+    chunk = _safe_chunk_tokens(lease, content, landmarks, state)
+    if len(tokens) - start > chunk and start < landmarks.tail:
+        stops.append(min(start + chunk, landmarks.tail))
+    return _prefill(min(stops), position, landmarks, state) if stops else Forward()
+
+
+def _stops(lease: Lease, tokens: Tokens, landmarks: Landmarks, start: int, state: ServerState) -> list[int]:
+    turn = lease.turn
+    stops = []
+    if _has_many_short_turns(turn, tokens, start, state):
+        stops.append(landmarks.last_message)
+    wants_checkpoints = _needs_tail_checkpoint(turn, state) or state.traits.uses_snapshots
+    if wants_checkpoints and state.traits.needs_checkpoints and landmarks.last_user > start + _NEAR_CHECKPOINT_TOKENS:
+        stops.append(landmarks.last_user)  # an edit of that message goes back to here
+    if not turn.can_be_pinned:
+        # The server takes the idle slot that shares most with the prompt, so this one has to.
+        others = (slot.content.known_tokens for slot in state.table.slots if slot is not lease.slot)
+        rival = max((common_prefix(other, tokens) for other in others), default=0)
+        if lease.position <= max(rival, len(tokens) // 5):
+            stops.append(landmarks.tail)
+    return stops
+
+
+def _prefill(end: int, position: int, landmarks: Landmarks, state: ServerState) -> Prefill:
+    """Asks for the checkpoints that the client's own request would have left in that stretch."""
+    if not state.traits.needs_checkpoints:
+        return Prefill(end)
+    cuts = [landmarks.preamble, landmarks.last_user]
+    if state.traits.rewind is Rewind.MARKS:
+        cuts.append(landmarks.tail)
+    marks = {min(cut, end - CHECKPOINT_DISTANCE) for cut in cuts if position < cut <= end}
+    return Prefill(end, tuple(sorted(mark for mark in marks if mark > 0 and mark >= position)))
+
+
+def _unpinned_step(lease: Lease, landmarks: Landmarks, state: ServerState) -> Step:
+    """At most one prefill. The server may hold most of this prompt already, so it must not stop short of that."""
+    turn = lease.turn
+    assert turn.prompt is not None and turn.tokens is not None
+    if lease.prefills or turn.change.keeps_later_messages:
+        return Forward()
+    has_history = turn.prompt.outline.has_history
+    if state.traits.uses_snapshots and not has_history and landmarks.preamble >= MIN_GAIN_TOKENS:
+        return _prefill(landmarks.preamble, 0, landmarks, state)  # finds the slot; siblings need the save
+    is_alone = len(state.table.claims) == 1 and not state.queue
+    if is_alone and _has_many_short_turns(turn, turn.tokens, 0, state):
+        return _prefill(landmarks.last_message, 0, landmarks, state)
+    return Forward()
+
+
+def _has_many_short_turns(turn: Turn, tokens: Tokens, start: int, state: ServerState) -> bool:
+    assert turn.prompt is not None
+    messages = len(turn.prompt.outline.messages)
+    uncached_messages = messages * (len(tokens) - start) // len(tokens)
+    if turn.extends:
+        uncached_messages = max(uncached_messages, turn.change.new_messages)
+    is_short = len(tokens) - start < uncached_messages * state.traits.ubatch
+    return uncached_messages >= MANY_MESSAGES and is_short
+
+
+def _chunk_tokens(turn: Turn, state: ServerState) -> int:
+    ubatch = state.traits.ubatch
+    return ubatch if state.others_are_generating(turn) else max(1, _UNPACED_CHUNK_TOKENS // ubatch) * ubatch
+
+
+def _safe_chunk_tokens(lease: Lease, content: Content, landmarks: Landmarks, state: ServerState) -> int:
+    traits = state.traits
+    if traits.clears_idle_slots is None and traits.slot_count > 1:
+        return traits.context_tokens
+    if pacing_would_cost_reuse(lease.turn, content, state):
+        return traits.context_tokens
+    chunk = _chunk_tokens(lease.turn, state)
+    if traits.needs_checkpoints and not traits.uses_snapshots and lease.position >= landmarks.last_user > 0:
+        return max(chunk, (landmarks.tail - landmarks.last_user) // _MAX_UNPROTECTED_CHUNKS)
+    return chunk
+
+
+def _needs_tail_checkpoint(turn: Turn, state: ServerState) -> bool:
+    conversation, traits = turn.conversation, state.traits
+    if conversation is None or conversation.role is Role.SIDE or traits.rewind in (Rewind.ANYWHERE, Rewind.NEVER, None):
+        return False
+    return traits.rewind is Rewind.MARKS or conversation.has_long_tail
+
+
+def _may_be_shifted(lease: Lease, content: Content, state: ServerState) -> bool:
+    """`--cache-reuse` shifts the part after an edit into place, and a prefix request would discard that part."""
+    is_untouched = lease.reason is Reason.WARM and content.ending is Ending.REPLY
+    return is_untouched and lease.turn.change.keeps_later_messages and state.traits.rewind in (Rewind.ANYWHERE, None)
+
+
+def _holds_other_lora(content: Content, turn: Turn, state: ServerState) -> bool:
+    if not state.traits.has_adapters or content.is_empty or turn.prompt is None:
+        return False
+    return content.scope is None or content.scope.lora != turn.scope.lora

@@ -1,0 +1,61 @@
+"""When a reply looks like the work of non-finite logits, which repeat one token. Only a probe can confirm it."""
+
+from enum import Enum, auto
+
+LEADING_RUN = 64
+LATER_RUN = 200
+_SHORT_RUN = 4
+_LONGEST_TOKEN_CHARS = 32
+
+
+class Verdict(Enum):
+    PASS = auto()
+    HOLD = auto()  # keep it from the client for now
+    SUSPECT = auto()
+
+
+class RunWatch:
+    """Follows a stream, token by token."""
+
+    def __init__(self, *, holds_start: bool) -> None:
+        self._holds_start = holds_start
+        self._piece = ""
+        self.length = 0
+        self.pieces = 0
+        self._is_cleared = False
+
+    @property
+    def is_leading(self) -> bool:
+        return self.length == self.pieces
+
+    @property
+    def ends_suspiciously(self) -> bool:
+        return not self._is_cleared and self.length >= (_SHORT_RUN if self.is_leading else LEADING_RUN // 4)
+
+    def see(self, piece: str) -> Verdict:
+        self.pieces += 1
+        if piece == self._piece:
+            self.length += 1
+        else:
+            self._piece, self.length, self._is_cleared = piece, 1, False
+        if self._is_cleared:
+            return Verdict.PASS
+        # Sampling from NaN picks one of the first ids, which are single characters. Holding such a first token
+        # until the second keeps a retry possible.
+        if self._holds_start and self.is_leading and len(piece) == 1:
+            return Verdict.SUSPECT if self.length >= LEADING_RUN else Verdict.HOLD
+        return Verdict.SUSPECT if self.length >= LATER_RUN else Verdict.PASS
+
+    def clear(self) -> None:
+        """A probe found this run legitimate."""
+        self._is_cleared = True
+
+
+def ends_in_run(text: str) -> bool:
+    """For a reply that came whole."""
+    for width in range(1, _LONGEST_TOKEN_CHARS + 1):
+        unit = text[-width:]
+        is_all_run = len(text) >= width * _SHORT_RUN and text == unit * (len(text) // width)
+        if unit and (is_all_run or text.endswith(unit * (LEADING_RUN // 4))):
+            return True
+    return False

@@ -1,0 +1,107 @@
+"""A request as the scheduler sees it, and the claims on a slot that it leads to."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from policies.contents import Parked, Scope
+from policies.conversations import Change, ChangeKind, Conversation
+from policies.prompts import CHARS_PER_TOKEN, Prompt
+from policies.slots import Claim
+from policies.tokens import Tokens
+
+MANY_MESSAGES = 8  # from here on, a batch per user message is worth avoiding
+
+
+class Reason(StrEnum):
+    """Why a request got its slot."""
+
+    WARM = "warm"
+    EMPTY = "empty"
+    SPARE = "spare"
+    PREFIX = "prefix"
+    EVICT = "evict"
+    CLIENT = "client"
+    SERVER = "server"
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """Without a conversation and a prompt, it is any other request that takes slots."""
+
+    conversation: Conversation | None = None
+    prompt: Prompt | None = None
+    change: Change = field(default_factory=lambda: Change(ChangeKind.NEW))
+    scope: Scope = field(default_factory=Scope)
+    client_slot: int | None = None
+    can_be_pinned: bool = True
+    width: int = 1  # slots that it takes; 0 if unknown
+    max_tokens: int | None = None
+    needs_whole_server: bool = False
+    must_recompute: bool = False  # what the server caches for it may be corrupt
+    is_unaided: bool = False  # a helper step failed, so it is only forwarded
+    is_probe: bool = False  # the proxy's own: it needs a slot that it may overwrite
+    needs_room_to_grow: bool = False  # it has outgrown a shared pool twice, so it runs alone
+    overtaken: int = 0
+    chores: int = 0
+    waits_for: list["Chore"] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> "Tokens | None":
+        return self.prompt.tokens if self.prompt else None
+
+    @property
+    def size_tokens(self) -> int:
+        if self.prompt is None:
+            return 0
+        if self.prompt.tokens is not None:
+            return len(self.prompt.tokens)
+        if self.conversation is not None and self.conversation.prompt_tokens and self.extends:
+            return self.conversation.prompt_tokens + self.change.new_chars // CHARS_PER_TOKEN
+        return self.prompt.outline.chars // CHARS_PER_TOKEN
+
+    @property
+    def extends(self) -> bool:
+        return self.change.kind is ChangeKind.EXTENDED
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What the server reported about a request that it answered."""
+
+    prompt_tokens: int | None = None
+    reused_tokens: int | None = None
+    reply_tokens: int = 0
+    prefill_seconds: float | None = None
+    reply_seconds: float | None = None
+    accepted_drafts: int | None = None
+    called_tool: bool = False
+    is_sound: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Lease(Claim):
+    turn: Turn
+    reason: Reason
+    position: int = 0  # prompt tokens that its slot is believed to hold
+    is_preparing: bool = True
+    may_restore: bool = True
+    may_save: bool = True
+    may_probe: bool = True
+    prefills: int = 0
+    restored_tokens: int | None = None  # what the next call should reuse
+    restore_was_whole: bool = False
+    own_slot_id: int | None = None
+    own_slot_was_oldest: bool = False
+    outcome: Outcome | None = None  # set when the client's own request is sent
+    has_first_token: bool = False
+    is_over: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Chore(Claim):
+    """Work on an idle slot that no client waits for directly."""
+
+    park: Parked = Parked.NO
+    erase: bool = False
+    measure: bool = False  # find out whether the server has purged it
+    is_over: bool = False

@@ -1,0 +1,71 @@
+"""API keys. The server alone says which are good; a client's request always goes up with the client's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from proxy import clock
+from proxy.headers import key_digest
+from proxy.llama import Llama, Refused, bearer
+from proxy.logs import warn_once
+
+_TRUSTED_S = 10.0
+_MAX_KEYS = 1024
+
+
+class Access:
+    def __init__(self, anonymous: Llama, own_key: str | None) -> None:
+        self._anonymous = anonymous
+        self._own = bearer(own_key)
+        self._accepted_at: dict[str, float] = {}
+        self.is_needed = False
+        self.llama = anonymous  # for the proxy's own calls: its key, or else the last one that a client proved good
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.is_needed or bool(self.llama.credentials)
+
+    async def read_props(self) -> Any:
+        """Also finds out whether the server wants a key."""
+        attempts = [self.llama.credentials, self._own] if self.is_needed else [{}, self._own]
+        for credentials in attempts[:1] if attempts[0] == attempts[1] else attempts:
+            try:
+                props = await self._anonymous.using(credentials).get("/props")
+            except Refused as refusal:
+                if refusal.status != 401:
+                    raise
+                unauthorized = refusal
+                self.is_needed = True
+                if credentials and credentials == self._own:
+                    warn_once("upstream refuses --upstream-api-key", self._anonymous.url, upstream=self._anonymous.url)
+            else:
+                self.llama, self.is_needed = self._anonymous.using(credentials), bool(credentials)
+                return props
+        self.llama = self._anonymous
+        raise unauthorized
+
+    async def check(self, credentials: Mapping[str, str]) -> None:
+        """Raises the server's own 401 for a bad key."""
+        digest = key_digest(credentials) if self.is_needed else None
+        if digest is None or clock.now() - self._accepted_at.get(digest, 0.0) < _TRUSTED_S:
+            return
+        try:
+            await self._anonymous.using(credentials).get("/props")
+        except Refused as refusal:
+            if refusal.status in (401, 503):
+                self._accepted_at.pop(digest, None)
+                raise
+        if len(self._accepted_at) >= _MAX_KEYS:
+            self._accepted_at.clear()
+        self._accepted_at[digest] = clock.now()
+        if not self.llama.credentials:
+            self.llama = self._anonymous.using(credentials)
+
+    def was_accepted(self, credentials: Mapping[str, str]) -> bool:
+        """For when the server cannot be asked."""
+        digest = key_digest(credentials)
+        return digest in self._accepted_at or (bool(self._own) and digest == key_digest(self._own))
+
+    def expire(self) -> None:
+        """The server may come back with other keys, or with none."""
+        self._accepted_at = dict.fromkeys(self._accepted_at, 0.0)
+        self.llama = self._anonymous

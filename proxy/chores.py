@@ -1,0 +1,100 @@
+"""Work on idle slots: saving them, making room in a shared pool, and the probe at start-up."""
+
+import contextlib
+
+from policies import pool
+from policies.contents import Content, Parked, Scope
+from policies.costs import MIN_GAIN_TOKENS
+from policies.parking import cuts_to_keep, parking_plan
+from policies.steps import Prefill, Save
+from policies.turns import Chore
+from proxy import clock, metrics
+from proxy.errors import Displaced, NonFinite
+from proxy.executor import Executor, RewindTooCostly
+from proxy.llama import ServerError
+from proxy.logs import log
+from proxy.station import Station
+
+
+async def run_chore(station: Station, chore: Chore) -> None:
+    assert chore.slot is not None
+    content, connection = chore.slot.content, station.connection
+    trace = connection.journal.start("chore")
+    trace.upstream, trace.model, trace.slot = connection.llama.url, connection.llama.model, chore.slot.id
+    trace.conversation = content.conversation.id if content.conversation else None
+    executor = Executor(station, chore, content.scope or Scope(), trace)
+    result = "failed"
+    try:
+        await station.look_before_sending()
+        if chore.measure:
+            await _measure(executor)
+        if chore.park and executor.slot.content is content:
+            await _park(executor, content, chore.park)
+        if chore.erase:
+            trace.step("erase")
+            if content.conversation is not None and not content.conversation.is_finished:
+                station.state.evictions[content.conversation.role] += 1
+            await executor.erase()
+        result = "done"
+    except (RewindTooCostly, NonFinite) as error:
+        if isinstance(error, NonFinite):
+            metrics.non_finite.labels("confirmed").inc()
+            log.warning("non-finite logits", upstream=connection.label, slot=trace.slot, action="not saved")
+        with contextlib.suppress(ServerError, Displaced):
+            await executor.scrub(erase_first=True)
+    except (ServerError, Displaced):
+        pass  # costs a prefill; a survey notices if the server is gone
+    finally:
+        content.parked = max(content.parked, chore.park)
+        if chore.measure and station.state.census is not None:
+            station.state.census.unconfirmed.pop(trace.slot, None)
+        connection.journal.finish(trace, result)
+
+
+async def probe_at_start(station: Station) -> None:
+    """Only in empty slots. Beside a lone warm slot it waits, since a server that clears idle slots would clear that."""
+    state = station.state
+    empty = [slot for slot in state.table.free_slots() if slot.content.is_empty]
+    if not state.traits.needs_probe or not empty or len(empty) == state.traits.slot_count - 1:
+        return
+    trace = station.connection.journal.start("chore")
+    with contextlib.ExitStack() as stack, contextlib.suppress(ServerError, Displaced):  # a cold request tries again
+        stack.callback(station.connection.journal.finish, trace, "done")
+        first, *second = (
+            Executor(station, stack.enter_context(station.chore_on(s)), Scope(), trace) for s in empty[:2]
+        )
+        await first.probe()
+        if second and state.traits.can_save:
+            await second[0].scrub()
+            state.traits.clears_idle_slots = await first.erase() == 0
+            state.traits.shares_pool = state.traits.clears_idle_slots or None
+
+
+async def _measure(executor: Executor) -> None:
+    """Builds that do not report a slot's size tell it when they save the slot."""
+    state, connection = executor.state, executor.connection
+    if state.census is not None and executor.slot.id in state.census.unconfirmed:
+        executor.trace.step("measure")
+        saved = await executor.save_scratch()
+        connection.store.take_scratch(connection.shelf, saved.size_bytes)
+        pool.observe_size(executor.slot, saved.tokens, state)
+
+
+async def _park(executor: Executor, content: Content, depth: Parked) -> None:
+    state, store, prompt = executor.state, executor.connection.store, content.prompt
+    if prompt is None:
+        return
+    await executor.connection.renderer.fill(prompt)
+    if prompt.tokens is None or prompt.landmarks is None or executor.slot.content is not content:
+        return
+    for step in parking_plan(content, depth, state, clock.now()):
+        if isinstance(step, Prefill):
+            start = content.checkpoint_before(step.end) if state.traits.needs_checkpoints else step.end - 1
+            await executor.prefill(prompt.tokens, step, start, min_reuse=start - 2 * MIN_GAIN_TOKENS)
+        elif isinstance(step, Save) and not (content.is_sound and await executor.save(step.kind)):
+            return
+    if content.conversation is not None:
+        needed = [prompt.tokens[:cut] for cut in cuts_to_keep(prompt.landmarks, state)]
+        scope, rewinds = executor.scope.within(state.traits.namespace), not state.traits.needs_checkpoints
+        for snapshot in state.catalog.superseded(scope, content.conversation.id, needed, rewinds):
+            store.drop(snapshot)

@@ -1,0 +1,35 @@
+"""Prompts without messages: `/completion`, `/v1/completions` and `/infill`."""
+
+import orjson
+
+from policies.prompts import Json, Prompt, raw_prompt
+from proxy.dialects.base import Dialect, Reply
+
+
+class Completion(Dialect):
+    name = "completion"
+
+    def prompt(self, body: Json) -> Prompt | None:
+        prompt = body["prompt"]
+        if isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(item, int) for item in prompt):
+            return None
+        return raw_prompt(prompt if isinstance(prompt, str) else orjson.dumps(prompt).decode())
+
+    def read_event(self, data: Json, reply: Reply) -> str:
+        reply.read_timings(data.get("timings"))
+        choices = data.get("choices") or ()
+        reply.is_finished |= bool(data.get("stop")) or any(choice.get("finish_reason") for choice in choices)
+        # `response_fields` can strip the last event of all that marks it.
+        reply.is_finished |= bool(data) and "stop" not in data and "choices" not in data
+        return str(data.get("content") or "".join(choice.get("text") or "" for choice in choices))
+
+    def read_body(self, data: Json, reply: Reply) -> str:
+        return self.read_event(data, reply)
+
+
+class Infill(Completion):
+    name = "infill"
+
+    def prompt(self, body: Json) -> Prompt | None:
+        extra = orjson.dumps(body.get("input_extra")).decode()
+        return raw_prompt(extra + body["input_prefix"] + (body.get("prompt") or ""))

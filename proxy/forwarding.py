@@ -1,0 +1,185 @@
+"""Sends the client's own request, and relays the reply while watching it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import orjson
+
+from policies import learning
+from policies.repetition import RunWatch, Verdict, ends_in_run
+from policies.turns import Lease
+from proxy import bodies, clock, metrics, sse
+from proxy.dialects.base import Reply
+from proxy.errors import FalseAlarm, NonFinite, PoolOverflow
+from proxy.incoming import Incoming
+from proxy.llama import Refused, Unreachable
+from proxy.station import Guard, Station
+from proxy.trace import Phase, Trace
+
+_SLOT_HEADER_WAIT_S = 0.1
+_MALFORMED = (TypeError, KeyError, AttributeError)
+
+
+@dataclass(slots=True)
+class Remainder:
+    """What is still to be sent. It goes once the slot is free, so that the client's next turn finds it so."""
+
+    headers: Mapping[str, str]
+    data: bytes
+    is_whole_body: bool
+    text: str
+    is_suspicious: bool
+
+
+@dataclass(slots=True)
+class _Held:
+    events: list[bytes] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    check: "asyncio.Task[bool] | None" = None
+
+
+class Forwarding:
+    def __init__(self, incoming: Incoming, station: Station, lease: Lease, trace: Trace, guard: Guard) -> None:
+        self._incoming, self._station, self._lease, self._trace, self._guard = incoming, station, lease, trace, guard
+        self._downstream = incoming.downstream
+        self.reply = Reply()
+        self._token_at = 0.0
+
+    async def run(
+        self, holds_start: bool, is_finite_elsewhere: Callable[[str], Coroutine[Any, Any, bool]]
+    ) -> Remainder:
+        """Raises Refused for the server's own error."""
+        incoming, station, lease, turn = self._incoming, self._station, self._lease, self._lease.turn
+        is_ours_to_pin = turn.can_be_pinned and turn.prompt is not None and not station.state.traits.clears_idle_slots
+        pins = turn.client_slot is not None or (lease.slot is not None and is_ours_to_pin)
+        self._trace.step("forward")
+        self._trace.enter(Phase.PREFILL)
+        async with station.call(lease, pins=pins, floats=not pins or turn.width != 1, width=turn.width):
+            body = incoming.body
+            if pins and lease.slot is not None and turn.client_slot is None:
+                body = bodies.with_slot(body, lease.slot.id)
+            lease.outcome = self.reply.outcome
+            async with station.connection.llama.open("POST", incoming.target, incoming.headers, body) as response:
+                if response.status != 200:
+                    lease.outcome = None
+                    raise Refused(response.status, await response.read(), response.headers)
+                station.started(lease)
+                if pins:
+                    learning.observe_launch(lease.slot, station.state)
+                if response.content_type != "text/event-stream":
+                    return await self._read_whole(response)
+                await self._open_stream(response)
+                remainder = await self._relay(response, RunWatch(holds_start=holds_start), is_finite_elsewhere)
+        if self.reply.error is not None and PoolOverflow.MESSAGE in self.reply.error:
+            station.state.traits.shares_pool = True
+            if not self._downstream.has_content:
+                raise PoolOverflow
+        return remainder
+
+    def note_slot(self) -> None:
+        slot = self._lease.slot
+        if slot is not None and not self._station.state.table.is_floating(self._lease):
+            self._trace.slot = slot.id
+        self._downstream.own_headers["X-Usher-Slot"] = "unknown" if self._trace.slot is None else str(self._trace.slot)
+
+    async def wait_for_slot(self) -> None:
+        if self._station.state.table.is_floating(self._lease) and self._lease.turn.width:
+            self._trace.slot = None
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SLOT_HEADER_WAIT_S):
+                    await self._station.located(self._lease)
+        self.note_slot()
+
+    async def _read_whole(self, response: aiohttp.ClientResponse) -> Remainder:
+        chunks = []
+        async for chunk in response.content.iter_any():
+            self._incoming.share.take(len(chunk))
+            chunks.append(chunk)
+        body, text = b"".join(chunks), ""
+        with contextlib.suppress(*_MALFORMED):
+            text = self._incoming.dialect.read_body(sse.json_object(body), self.reply)
+        outcome = self.reply.outcome
+        self._trace.first_token_at = max(self._trace.spans[-1].start, clock.now() - (outcome.reply_seconds or 0))
+        self._trace.split(self._trace.first_token_at, Phase.GENERATE)
+        self._lease.has_first_token = True
+        is_suspicious = ends_in_run(text)
+        outcome.is_sound = not is_suspicious and outcome.reply_tokens > 1 and len(set(text)) > 1
+        return Remainder(response.headers, body, True, text, is_suspicious)
+
+    async def _open_stream(self, response: aiohttp.ClientResponse) -> None:
+        await self.wait_for_slot()
+        await self._downstream.open(200, response.headers)
+
+    async def _relay(
+        self,
+        response: aiohttp.ClientResponse,
+        watch: RunWatch,
+        is_finite_elsewhere: Callable[[str], Coroutine[Any, Any, bool]],
+    ) -> Remainder:
+        reply, splitter, held = self.reply, sse.EventSplitter(), _Held()
+        is_single = self._lease.turn.width == 1
+        verdict = Verdict.HOLD  # the events before the first token are not worth giving up a retry for
+        try:
+            async for chunk in response.content.iter_any():
+                for event in splitter.feed(chunk):
+                    if (data := sse.data_of(event)) is None:
+                        await self._downstream.write_comment(event)
+                        continue
+                    held.events.append(event)
+                    if piece := self._read_event(data):
+                        held.pieces.append(piece)
+                        verdict = watch.see(piece) if is_single else Verdict.PASS
+                    elif not watch.pieces and b'"prompt_progress"' in data:
+                        verdict = Verdict.PASS
+                if verdict is Verdict.SUSPECT and not reply.is_finished:
+                    if not self._downstream.has_content:
+                        raise FalseAlarm("".join(held.pieces))  # stopping is free; the caller probes this very slot
+                    self._incoming.share.take(len(chunk))
+                    held.check = held.check or asyncio.create_task(is_finite_elsewhere("".join(held.pieces)))
+                    if held.check.done():
+                        if not held.check.result():
+                            raise NonFinite
+                        watch.clear()
+                        verdict = Verdict.PASS
+                is_ending = reply.error is not None or (reply.is_finished and is_single)
+                if verdict is Verdict.PASS and held.events and not is_ending:
+                    if held.check is not None:
+                        held.check.cancel()
+                        held.check = None
+                    await self._downstream.write(b"".join(held.events))
+                    held.events.clear()
+        finally:
+            if held.check is not None:
+                held.check.cancel()
+        if not reply.is_finished and reply.error is None:
+            raise Unreachable(f"{self._station.connection.label}: the reply ended before it was complete")
+        reply.outcome.is_sound = not watch.ends_suspiciously and not watch.is_leading
+        data = b"".join(held.events) + splitter.rest
+        return Remainder(response.headers, data, False, "".join(held.pieces), watch.ends_suspiciously)
+
+    def _read_event(self, data: bytes) -> str:
+        now, reply, piece = clock.now(), self.reply, ""
+        self._station.progress_at = now
+        event = sse.json_object(data)
+        if "error" in event or event.get("event") == "error" or ("code" in event and "message" in event):
+            reply.error = orjson.dumps(event).decode()
+            return ""
+        with contextlib.suppress(*_MALFORMED):
+            piece = self._incoming.dialect.read_event(event, reply)
+        if not piece:
+            return ""
+        if not reply.is_finished:
+            reply.outcome.reply_tokens += 1
+        if self._token_at:
+            metrics.token_gap.observe(now - self._token_at)
+        else:
+            self._lease.has_first_token = True
+            self._trace.first_token_at = now
+            self._trace.enter(Phase.GENERATE)
+        self._guard.is_answering = not self._station.state.table.is_floating(self._lease)
+        self._token_at = now
+        return piece

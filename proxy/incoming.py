@@ -1,0 +1,75 @@
+"""A generation request, read and checked."""
+
+from dataclasses import dataclass
+
+import orjson
+from aiohttp import web
+from multidict import CIMultiDict
+
+from policies.prompts import Json, Prompt
+from proxy import bodies, headers
+from proxy.dialects.base import Dialect
+from proxy.downstream import Downstream
+
+
+@dataclass(slots=True)
+class Incoming:
+    request: web.BaseRequest
+    dialect: Dialect
+    body: bytes
+    fields: Json
+    share: bodies.Share
+    downstream: Downstream
+
+    @property
+    def target(self) -> str:
+        return target_of(self.request)
+
+    @property
+    def headers(self) -> CIMultiDict[str]:
+        sent = headers.for_upstream(self.request.headers)
+        sent.popall("Accept-Encoding", None)  # the reply must stay readable to the proxy
+        return sent
+
+    @property
+    def model(self) -> str:
+        model = self.fields.get("model")
+        return model if isinstance(model, str) else ""
+
+    @property
+    def is_stream(self) -> bool:
+        return self.fields.get("stream") is True
+
+    @property
+    def client_slot(self) -> int | None:
+        slot = bodies.integer(self.fields, "id_slot") if self.dialect.can_be_pinned else None
+        return None if slot == -1 else slot
+
+    @property
+    def choices(self) -> int:
+        return max(1, bodies.integer(self.fields, "n_cmpl", "n") or 1) if self.dialect.can_be_pinned else 1
+
+    @property
+    def max_tokens(self) -> int | None:
+        limit = bodies.integer(self.fields, "n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
+        return limit if limit is not None and limit >= 0 else None
+
+    @property
+    def lora(self) -> str:
+        lora = self.fields.get("lora") if self.dialect.can_be_pinned else None
+        return orjson.dumps(lora, option=orjson.OPT_SORT_KEYS).decode() if lora else ""
+
+    def read_prompt(self) -> Prompt | None:
+        """None if it is not one well-formed prompt. The server then has the last word on it."""
+        try:
+            prompt = self.dialect.prompt(self.fields)
+        except (TypeError, KeyError, AttributeError, IndexError):
+            return None
+        if prompt is not None and self.fields.get("cache_prompt") is False:
+            prompt.chat = None  # the server will recompute it all, so warming would be wasted
+        return prompt
+
+
+def target_of(request: web.BaseRequest) -> str:
+    """The path and query alone: a host named in the request never decides where it goes."""
+    return "/" + request.rel_url.raw_path_qs.removeprefix("/")

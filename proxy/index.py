@@ -1,0 +1,97 @@
+"""The snapshot index: one SQLite file, so that a crash at any point leaves it whole. All calls block."""
+
+import sqlite3
+import sys
+import uuid
+from pathlib import Path
+
+import orjson
+
+from policies.probe import Canary, is_same_model
+from policies.snapshots import Kind, Snapshot
+from policies.tokens import Tokens, pack
+
+FILE_NAME = "usher-index.sqlite"
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE models (namespace TEXT PRIMARY KEY, identity TEXT NOT NULL, canary BLOB NOT NULL);
+-- A row is written before its file, with only the name, so that a crash leaves no file without a row.
+CREATE TABLE snapshots (
+    name TEXT PRIMARY KEY, scope TEXT, kind TEXT, tokens BLOB,
+    held_tokens INTEGER, size_bytes INTEGER, modified_ns INTEGER, used_at REAL
+);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class NewerFormat(Exception):
+    """The index was written by a later release."""
+
+
+class Index:
+    def __init__(self, path: Path | None) -> None:
+        """Without a path it lasts for this run only."""
+        if path is not None:
+            path.touch(mode=0o600)
+        self._db = sqlite3.connect(path or ":memory:", timeout=1, isolation_level=None)
+        try:
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")  # keeps a second proxy out
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise NewerFormat(f"it has format {version}, and this release reads up to {FORMAT_VERSION}")
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
+            self._db.executescript("BEGIN EXCLUSIVE; COMMIT;" if version else _SCHEMA)
+            if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError("it is damaged")
+        except BaseException:
+            self._db.close()
+            raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    def namespace(self, identity: str, canary: Canary) -> str:
+        for namespace, stored in self._db.execute(
+            "SELECT namespace, canary FROM models WHERE identity = ?", [identity]
+        ):
+            if is_same_model(dict(orjson.loads(stored)), canary):
+                return str(namespace)
+        namespace = uuid.uuid4().hex
+        self._db.execute("INSERT INTO models VALUES (?, ?, ?)", [namespace, identity, orjson.dumps([*canary.items()])])
+        return namespace
+
+    def unfinished(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT name FROM snapshots WHERE scope IS NULL")]
+
+    def finished(self) -> list[tuple[Snapshot, int]]:
+        """Each with its file's modification time."""
+        rows = self._db.execute("SELECT * FROM snapshots WHERE scope IS NOT NULL")
+        return [
+            (Snapshot(name, scope, _little_endian(pack(memoryview(blob).cast("i"))), Kind(kind), held, size, used), ns)
+            for name, scope, kind, blob, held, size, ns, used in rows
+        ]
+
+    def begin(self, name: str) -> None:
+        self._db.execute("INSERT INTO snapshots (name) VALUES (?)", [name])
+
+    def finish(self, s: Snapshot, modified_ns: int) -> None:
+        self._db.execute(
+            "UPDATE snapshots SET scope = ?, kind = ?, tokens = ?, held_tokens = ?, size_bytes = ?, modified_ns = ?,"
+            " used_at = ? WHERE name = ?",
+            [s.scope, s.kind, _little_endian(s.tokens), s.held_tokens, s.size_bytes, modified_ns, s.used_at, s.name],
+        )
+
+    def note_use(self, s: Snapshot) -> None:
+        self._db.execute("UPDATE snapshots SET kind = ?, used_at = ? WHERE name = ?", [s.kind, s.used_at, s.name])
+
+    def remove(self, name: str) -> None:
+        self._db.execute("DELETE FROM snapshots WHERE name = ?", [name])
+
+
+def _little_endian(tokens: Tokens) -> Tokens:
+    if sys.byteorder == "big":
+        tokens = tokens[:]
+        tokens.byteswap()
+    return tokens

@@ -1,0 +1,114 @@
+"""The life of `usher serve`: start, run, drain, save, stop."""
+
+import asyncio
+import contextlib
+import signal
+import threading
+
+from aiohttp import web
+
+from proxy import clock
+from proxy.app import App
+from proxy.connection import Shared
+from proxy.errors import Code
+from proxy.fleet import Fleet
+from proxy.llama import Llama, bearer, open_session
+from proxy.logs import log
+from proxy.managed import ManagedServer
+from proxy.settings import Settings
+from proxy.station import Station
+from proxy.store import Store
+from proxy.tokenizer import LocalTokenizer
+from proxy.trace import Journal
+
+_FIRST_CONTACT_S = 2.0
+_LAST_WORDS_S = 1.0
+_MAX_HEADER_BYTES = 32768
+
+
+class CannotListen(Exception):
+    """The address is taken, or is not this machine's."""
+
+
+async def run(settings: Settings, managed: ManagedServer | None) -> None:
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    shared = Shared(
+        settings, Store(settings.slot_dir, settings.slot_dir_size), Journal(), LocalTokenizer(settings.tokenizer)
+    )
+    threading.Thread(target=shared.tokenizer.load, daemon=True).start()
+    async with contextlib.AsyncExitStack() as stack:
+        await shared.store.open()
+        stack.push_async_callback(shared.store.close)
+        session = await stack.enter_async_context(open_session())
+        app = App(Fleet(session, shared))
+        tasks: list[asyncio.Task[object]] = [asyncio.create_task(stop.wait())]
+        stack.push_async_callback(_cancel, tasks)
+        if managed is None:
+            contacts = [asyncio.create_task(upstream.get_ready()) for upstream in app.fleet.upstreams]
+            await asyncio.wait(contacts, timeout=_FIRST_CONTACT_S)
+        await _listen(app, stack)
+        if managed is not None:
+            app.fleet.upstreams[0].manage(managed.restart, managed.is_settled)
+            tasks.append(
+                asyncio.create_task(managed.run(Llama(session, managed.url, bearer(settings.upstream_api_key))))
+            )
+        watchers = [asyncio.create_task(upstream.watch()) for upstream in app.fleet.upstreams]
+        tasks += watchers
+        for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            ended.result()
+        await _cancel(list(watchers))
+        parting = [asyncio.create_task(_part(app)), asyncio.create_task(hurry.wait())]
+        await asyncio.wait(parting, return_when=asyncio.FIRST_COMPLETED)
+        await _cancel(list(parting))
+        for upstream in app.fleet.upstreams:
+            upstream.close(Code.SHUTTING_DOWN, "the proxy is shutting down")
+
+
+async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
+    runner = web.AppRunner(
+        app.web_application(),
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=_LAST_WORDS_S,
+        max_line_size=_MAX_HEADER_BYTES,
+        max_field_size=_MAX_HEADER_BYTES,
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    host, port = app.fleet.settings.listen
+    try:
+        await web.TCPSite(runner, host, port, backlog=1024).start()
+    except OSError as error:
+        raise CannotListen(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    address = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+    log.info("listening", url=f"{address}/v1", page=f"{address}/usher/")
+
+
+async def _part(app: App) -> None:
+    settings = app.fleet.settings
+    app.is_draining = True
+    log.info("draining", requests=len(app.in_progress), at_most_s=settings.drain_timeout + settings.save_timeout)
+    stations = [station for upstream in app.fleet.upstreams for station in upstream.stations.values()]
+    if app.in_progress:
+        await asyncio.wait(app.in_progress, timeout=settings.drain_timeout)
+    for station in stations:
+        station.interrupt(Code.SHUTTING_DOWN, "the proxy is shutting down")
+    if app.fleet.shared.store.is_persistent:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(settings.save_timeout):
+                await asyncio.gather(*(_save(station) for station in stations if station.connection.shelf.is_visible))
+
+
+async def _save(station: Station) -> None:
+    table = station.state.table
+    await station.until(lambda: station.closed is not None or not table.claims)
+    while station.closed is None and (chore := station.scheduler.parting_chore(clock.now())) is not None:
+        await station.do_chore(chore)
+
+
+async def _cancel(tasks: list["asyncio.Task[object]"]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,100 @@
+"""Every route that the proxy does not steer. Those that take or change slots still wait until that is safe."""
+
+import contextlib
+import re
+import unicodedata
+
+from aiohttp import web
+
+from policies.contents import Scope
+from policies.turns import Outcome, Turn
+from proxy import bodies, headers, sse
+from proxy.downstream import Downstream
+from proxy.errors import Code, Displaced, ProxyError
+from proxy.executor import Executor
+from proxy.fleet import Fleet
+from proxy.incoming import target_of
+from proxy.station import Station
+from proxy.store import NAME_PREFIX
+from proxy.trace import Trace
+from proxy.upstream import Upstream
+
+_TAKES_SLOTS = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?|audio/transcriptions|systemone)")
+_SLOT_ACTION = re.compile(r"/slots/.*", re.DOTALL)
+_SLOT_ID = re.compile(r"/slots/(\d{1,6})")
+
+
+async def relay(request: web.BaseRequest, body: bytes, upstream: Upstream, downstream: Downstream) -> int:
+    """Returns the status. The caller ends the reply."""
+    sent = headers.for_upstream(request.headers)
+    async with upstream.llama.open(request.method, target_of(request), sent, body or None) as response:
+        await downstream.open(response.status, response.headers)
+        async for chunk in response.content.iter_any():
+            await downstream.write(chunk)
+        return response.status
+
+
+async def pass_through(request: web.BaseRequest, body: bytes, fleet: Fleet, downstream: Downstream) -> None:
+    path, is_post = request.path, request.method == "POST"
+    credentials = headers.credentials_of(request.headers)
+    named = sse.json_object(bodies.json_text(body)).get("model") if is_post else request.query.get("model")
+    model = named if isinstance(named, str) else ""
+    if request.method == "GET" and path in ("/models", "/v1/models") and len(fleet.upstreams) > 1:
+        await downstream.send_json(200, {}, await fleet.models(credentials))
+    elif is_post and (_TAKES_SLOTS.fullmatch(path) or _SLOT_ACTION.fullmatch(path) or path == "/lora-adapters"):
+        upstream = (await fleet.serving(model, credentials))[0]
+        turn = _turn_for(request, body, fleet.settings.max_nesting)
+        station = await upstream.station(model, request.query)
+        if station is None:
+            await relay(request, body, upstream, downstream)
+        else:
+            await _relay_in_turn(request, body, upstream, station, turn, downstream)
+    else:
+        await relay(request, body, fleet.any_for(model), downstream)
+    await downstream.end()
+
+
+def _turn_for(request: web.BaseRequest, body: bytes, max_nesting: int) -> Turn:
+    if request.path == "/lora-adapters":
+        return Turn(needs_whole_server=True)
+    if not _SLOT_ACTION.fullmatch(request.path):
+        return Turn(width=0)
+    if (slot := _SLOT_ID.fullmatch(request.path)) is None:
+        raise ProxyError(Code.BAD_REQUEST, "the slot id must be a number")
+    if request.content_type.startswith("multipart/"):
+        raise ProxyError(Code.BAD_REQUEST, "the request body must be a JSON object")
+    name = str(bodies.parse_object(body, max_nesting).get("filename", "")) if body.strip() else ""
+    if unicodedata.normalize("NFKC", name).casefold().startswith(NAME_PREFIX):
+        raise ProxyError(Code.FORBIDDEN, f"file names that start with {NAME_PREFIX} are the proxy's own")
+    return Turn(client_slot=int(slot[1]))
+
+
+async def _relay_in_turn(
+    request: web.BaseRequest, body: bytes, upstream: Upstream, station: Station, turn: Turn, downstream: Downstream
+) -> None:
+    async with station.guard():
+        while not downstream.is_open:
+            with contextlib.suppress(Displaced):
+                async with station.lease(turn) as lease:
+                    await station.look_before_sending()
+                    if turn.needs_whole_server:
+                        await _change_adapters(request, body, upstream, station, downstream)
+                        return
+                    pins = turn.client_slot is not None
+                    async with station.call(lease, pins=pins, floats=not pins, width=turn.width):
+                        lease.outcome = Outcome()
+                        await relay(request, body, upstream, downstream)
+
+
+async def _change_adapters(
+    request: web.BaseRequest, body: bytes, upstream: Upstream, station: Station, downstream: Downstream
+) -> None:
+    """The server would go on using what it cached under the old scales."""
+    for slot in station.state.table.free_slots():
+        if not slot.content.is_empty and station.state.traits.has_adapters:
+            with station.chore_on(slot) as chore:
+                await Executor(station, chore, Scope(), Trace("chore")).scrub(erase_first=True)
+    try:
+        await relay(request, body, upstream, downstream)
+    finally:
+        station.close(Code.UPSTREAM_DOWN, "the server's adapters have changed")

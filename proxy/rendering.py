@@ -1,0 +1,107 @@
+"""Turns a request into the tokens that the server will see, with the server's own template."""
+
+import asyncio
+from collections.abc import Callable
+
+import orjson
+
+from policies.prompts import Json, Landmarks, Prompt
+from policies.tokens import Tokens, common_prefix, occurrences
+from proxy.llama import Llama, Refused
+from proxy.tokenizer import LocalTokenizer, PromptTokenizer
+
+_MARK = "\u2042"  # starts no real message, so a variant parts from the prompt right where it stands
+_USER: Json = {"role": "user", "content": _MARK}
+_REPLY: Json = {"role": "assistant", "content": _MARK * 2}
+_TEMPLATE_SWITCHES = ("chat_template_kwargs", "reasoning_effort", "reasoning_format")
+_HEADER_TOKENS = 16  # at most this many lie between two messages' texts
+_CONCURRENT_PROMPTS = 3
+
+
+class Renderer:
+    def __init__(self, llama: Callable[[], Llama], local: LocalTokenizer) -> None:
+        self._llama = llama
+        self.tokenizer = PromptTokenizer(llama, local)
+        self._turnstile = asyncio.Semaphore(_CONCURRENT_PROMPTS)
+        self._last_suffix: tuple[Json, str] | None = None
+
+    async def fill(self, prompt: Prompt, *, with_landmarks: bool = True) -> None:
+        """A prompt that the server will not render is left without tokens; the request gets the server's error."""
+        chat = prompt.chat
+        if chat is None or prompt.landmarks is not None or (prompt.tokens is not None and not with_landmarks):
+            return
+        try:
+            async with self._turnstile:
+                text = await self._llama().render(chat)
+                suffix = await self._generation_suffix(chat)
+                tokens = await self.tokenizer.tokenize(text)
+                landmarks = await self._landmarks(prompt, chat, text, tokens, suffix) if with_landmarks else None
+        except (Refused, orjson.JSONEncodeError):
+            prompt.chat = None
+        else:
+            if prompt.chat is not None and tokens:
+                prompt.tokens, prompt.landmarks = tokens, landmarks or prompt.landmarks
+
+    async def delimiter(self, tokens: Tokens, start: int, at: int, end: int) -> tuple[int, str] | None:
+        """Text that matches `tokens[start:end]` once, at `at` or just before. The server puts a checkpoint there."""
+        span = tokens[start:end]
+        for before, after in ((0, 4), (0, 16), (3, 4), (4, 16), (12, 16), (28, 32)):
+            piece = tokens[max(0, at - before) : min(at + after, end)]
+            if at - before >= start and piece and occurrences(piece, span) == 1:
+                text = await self._llama().detokenize(piece)
+                if await self._llama().tokenize(text, add_special=False) == piece.tolist():
+                    return at - before, text
+        return None
+
+    async def _generation_suffix(self, chat: Json) -> str:
+        """What ends a prompt but is missing once the reply is history, such as thinking tags."""
+        switches = {name: chat[name] for name in _TEMPLATE_SWITCHES if name in chat}
+        if self._last_suffix is None or self._last_suffix[0] != switches:
+            asked = await self._llama().render(switches | {"messages": [_USER]})
+            answered = await self._llama().render(switches | {"messages": [_USER, _REPLY, _USER]})
+            if self.tokenizer.boundary is None:
+                await self.tokenizer.learn_boundary(answered.partition(_REPLY["content"])[2])
+            self._last_suffix = switches, asked[common_prefix(asked, answered) :]
+        return self._last_suffix[1]
+
+    async def _landmarks(self, prompt: Prompt, chat: Json, text: str, tokens: Tokens, suffix: str) -> Landmarks:
+        async def position(chars: int) -> int:
+            """One token early, since the token at a cut can merge with what follows it."""
+            if chars >= len(text):
+                return len(tokens) - 1
+            start = await self.tokenizer.tokenize(text[:chars], remember=False)
+            return max(0, common_prefix(start, tokens) - 1)
+
+        async def parting(variant: list[Json], otherwise: int) -> int:
+            try:
+                return await position(common_prefix(text, await self._llama().render(chat | {"messages": variant})))
+            except Refused:  # some templates insist on an order of roles
+                return otherwise
+
+        async def start_of(index: int) -> int:
+            at = await parting([*messages[:index], messages[index] | {"content": _MARK}], 0)
+            return self._before_header(tokens, at)
+
+        messages, outline = chat["messages"], prompt.outline
+        tail = await position(len(text.removesuffix(suffix)))
+        preamble = await parting([*messages[: outline.system_count], _USER], 0)
+        if len(outline.messages) <= 1:
+            return Landmarks(preamble, 0, preamble, preamble, tail, tail)
+        last_message = await start_of(len(messages) - 1)
+        last_user = outline.system_count + max(0, outline.last_user)
+        replies = [index for index, message in enumerate(messages[:-1]) if message["role"] == "assistant"]
+        ends_with_user = last_user == len(messages) - 1
+        return Landmarks(
+            preamble=preamble,
+            last_reply=await parting(messages[: replies[-1]], 0) if replies else 0,
+            last_user=last_message if ends_with_user else await start_of(last_user),
+            last_message=last_message,
+            next_user_turn=tail if ends_with_user else min(tail, await parting([*messages, _REPLY, _USER], tail)),
+            tail=tail,
+        )
+
+    def _before_header(self, tokens: Tokens, position: int) -> int:
+        """So that the client's request still meets the message's header, where the server makes a checkpoint."""
+        earliest = max(0, position - _HEADER_TOKENS)
+        boundary = self.tokenizer.boundary[1] if self.tokenizer.boundary else None
+        return next((i for i in range(position, earliest, -1) if tokens[i] == boundary), earliest)

@@ -1,0 +1,29 @@
+"""What `usher serve` was told. The options in `serve.py` give the defaults and the help."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from policies.profiles import Profile
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    upstream: tuple[str, ...]
+    listen: tuple[str, int]
+    upstream_api_key: str | None = field(repr=False)
+    ubatch: int
+    tokenizer: str | None
+    slot_dir: Path | None
+    slot_dir_size: int
+    profile: tuple[Profile, ...]
+    keep_alive: float
+    show_prompt_text: bool
+    max_body_size: int
+    max_buffered: int
+    max_nesting: int
+    max_queue: int
+    max_conversations: int
+    client_timeout: float
+    stall_timeout: float
+    drain_timeout: float
+    save_timeout: float
