@@ -9,8 +9,8 @@ from pathlib import Path
 
 from proxy.addresses import free_port
 from proxy.commands.bench.meter import BenchError
-from proxy.folders import cache_dir
 from proxy.commands.local.service import Service
+from proxy.folders import cache_dir
 
 Front = Callable[[str, Path], Service]  # from the server's URL and a scratch folder
 REQUIREMENTS = {"vllm-router": "vllm-router==0.1.17", "hearth": "hearth-llm==0.1.1"}

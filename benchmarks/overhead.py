@@ -1,6 +1,7 @@
 """`python -m benchmarks.overhead`"""
 
 import asyncio
+import re
 import resource
 import sys
 from collections.abc import Sequence
@@ -110,7 +111,8 @@ async def resident_bytes_under_load(url: str, proxy: psutil.Process, turns: Sequ
     brief = [turn.with_options(max_tokens=1) for turn in turns[:-streams]]
     held = [Reply(turn.with_options(max_tokens=STREAM_SECONDS)) for turn in turns[-streams:]]
     async with open_session() as session:
-        client = Client(Llama(session, url))
+        target = Llama(session, url)
+        client = Client(target)
         await client.play(Together([InOrder(list(brief[lane::STREAMS])) for lane in range(STREAMS)]))
         require_success(client.replies, "usher")
         tasks = [asyncio.create_task(client.send(reply)) for reply in held]
@@ -120,6 +122,10 @@ async def resident_bytes_under_load(url: str, proxy: psutil.Process, turns: Sequ
                     require_success(held, "usher")
                     raise BenchError(f"usher never had all {streams} streams flowing at once")
                 await asyncio.sleep(0.2)
+            async with target.open("GET", "/metrics", {}, None) as metrics:
+                [known] = re.findall(r"^usher_conversations (\S+)", await metrics.text(), re.MULTILINE)
+            if float(known) < len(turns):
+                raise BenchError(f"usher remembers only {known} of {len(turns)} conversations")
             return int(proxy.memory_info().rss)
         finally:
             for task in tasks:

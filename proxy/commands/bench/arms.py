@@ -6,11 +6,13 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
+from policies.server_flags import ServerCommand
 from proxy.addresses import free_port
-from proxy.commands.local.service import Service
+from proxy.commands.local.service import Service, ServiceError
+from proxy.gguf_header import has_sliding_window
+from proxy.llama import ServerError
 
 
 @dataclass(frozen=True)
@@ -66,19 +68,16 @@ class FreshServer:
     def proxied(self) -> Iterator[Stage]:
         # Snapshots go in a folder of their own, so that the arm starts cold and leaves nothing behind.
         with scratch_folder() as folder, scratch_folder(self.options.slot_dir) as slots:
-            no_ram_cache = [] if flag_value(self.command, "--cache-ram", "-cram") else ["--cache-ram", "0"]
-            server = server_service([*self.command, *no_ram_cache, "--slot-save-path", str(slots)], folder)
-            ubatch = flag_value(self.command, "--ubatch-size", "-ub")
-            options = ProxyOptions(self.options.api_key, slots, self.options.ubatch or int(ubatch or 0))
+            given = ServerCommand([*self.command, "--slot-save-path", str(slots)], os.environ)
+            # As `usher serve` does, leave the RAM cache on for a model whose snapshots do not restore.
+            model = given.value("model")
+            snapshots_work = given.keeps_whole_window or not (model and has_sliding_window(Path(model)))
+            added = given.flags_to_add(str(slots), snapshots_work=snapshots_work)
+            server = server_service([*given.words, *added], folder)
+            options = ProxyOptions(self.options.api_key, slots, self.options.ubatch or given.ubatch)
             proxy = proxy_service(server.url, folder, options)
             with running(server, proxy) as restart:
                 yield Stage(proxy.url, server.url, restart, self.options.api_key)
-
-
-def flag_value(command: Sequence[str], *names: str) -> str | None:
-    """The last value given to a flag, which is the one that llama-server uses."""
-    values = [value for flag, value in pairwise(command) if flag in names]
-    return values[-1] if values else None
 
 
 def server_service(command: Sequence[str], folder: Path) -> Service:
@@ -116,4 +115,16 @@ def running(*services: Service) -> Iterator[Callable[[], None]]:
                 service.start()
 
         restart()
-        yield restart
+        try:
+            yield restart
+        except ServerError:
+            _raise_if_any_ended(services)  # the better explanation, and the log is about to be deleted
+            raise
+        _raise_if_any_ended(services)
+
+
+def _raise_if_any_ended(services: Sequence[Service]) -> None:
+    for service in services:
+        if service.process and (status := service.process.poll()) is not None:
+            last_lines = "\n".join(service.log.read_text(errors="replace").splitlines()[-25:])
+            raise ServiceError(f"the {service.log.stem} ended with status {status}. The end of its log:\n{last_lines}")

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import click
 
-from proxy.addresses import upstream_url
 from proxy.commands.bench import report
 from proxy.commands.bench.arms import FreshServer, ProxyOptions, RunningServer
 from proxy.commands.bench.compare import Trial, compare, orderly_exit
 from proxy.commands.bench.meter import BenchError
 from proxy.commands.bench.survey import Survey, survey
 from proxy.commands.bench.workloads import NAMES, fresh_salt, standard
+from proxy.options import URL
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @click.command(options_metavar="[OPTIONS] [--")
-@click.option("--upstream", metavar="URL", help="A running llama-server with --metrics. Its slots are overwritten.")
+@click.option("--upstream", type=URL, help="A running llama-server with --metrics. Its slots are overwritten.")
 @click.option("--upstream-api-key", envvar="USHER_UPSTREAM_API_KEY", metavar="KEY", help="The server's API key.")
 @click.option(
     "--slot-dir",
@@ -86,10 +86,7 @@ def _target(upstream: str | None, command: tuple[str, ...], options: ProxyOption
     if bool(upstream) == bool(command):
         raise click.UsageError("give either --upstream URL or a command, such as: -- llama-server -m model.gguf")
     if upstream:
-        try:
-            return RunningServer(upstream_url(upstream), options)
-        except ValueError as error:
-            raise click.BadParameter(str(error), param_hint="--upstream") from None
+        return RunningServer(upstream, options)
     if not shutil.which(command[0]):
         raise click.UsageError(f"{command[0]!r} is not a program on PATH, nor the path of one")
     return FreshServer(command, options)
