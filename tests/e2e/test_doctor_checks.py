@@ -9,6 +9,7 @@ from proxy.commands.doctor.checkup import CHECKS
 from proxy.commands.doctor.patient import admit
 from proxy.commands.doctor.report import Inconclusive, Report
 from proxy.llama import Llama, open_session
+from tests.rig.builds import BUILDS
 from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.models import model_path
 from tests.rig.projector import write_projector
@@ -29,14 +30,24 @@ def on(rig, **findings_by_build):
     return {*findings_by_build.get(rig.build, ()), *(["split-batches"] if rig.build == "b9864" else [])}
 
 
-def test_a_server_with_no_save_path_and_a_large_ram_cache(rig):
-    # A full context is 800 MB here, which no machine copies in a quarter of a second.
-    report = examine(rig.server("dense", "-c", 131072, "-ctk", "f32", "-ctv", "f32"))
-    assert set(report.found) == on(rig) | {"idle-slots-cleared", "shared-pool", "no-slot-saving", "slow-cache-update"}
+def test_a_server_with_no_flags(rig):
+    report = examine(rig.server("dense", "-c", 1024))
+    swap = report.found.pop("slow-cache-update", None) or report.passed["slow-cache-update"]  # a matter of time
+    assert swap["measurement"]["tokens"] == 256
+    assert set(report.found) == on(rig) | {"idle-slots-cleared", "shared-pool", "no-slot-saving"}
     assert set(report.not_checked) == NEEDS_SAVING
     assert report.found["idle-slots-cleared"]["measurement"]["reused_tokens"] == 0
     assert report["recommended"]["flags"] == ["--slot-save-path", "usher-slots", "--cache-ram", "0"]
-    assert "-c 131072 -np 4 -kvu" in report["recommended"]["command"]
+    assert "-c 1024 -np 4 -kvu" in report["recommended"]["command"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("build", BUILDS)
+def test_swapping_a_large_context_is_slow(rig, build):
+    rig.build = build
+    # A full context is 800 MB here.
+    report = examine(rig.server("dense", "-c", 131072, "-ctk", "f32", "-ctv", "f32"))
+    assert report.found["slow-cache-update"]["measurement"]["tokens"] == 4096
 
 
 def test_the_recommended_flags_on_a_divided_pool_are_clean(rig):
@@ -91,7 +102,10 @@ def test_non_finite_logits_for_any_text_and_a_save_folder_that_is_gone(rig):
     assert "Recommended command line: llama-server -m" in text
 
 
-def test_small_batches_are_not_split_batches(rig):
+@pytest.mark.extended
+@pytest.mark.parametrize("build", BUILDS)
+def test_small_batches_are_not_split_batches(rig, build):
+    rig.build = build
     # Without Jinja no build knows where user messages start, so none splits there.
     report = examine(rig.server("dense", "-c", 512, "-np", 1, "-b", 32, "--no-jinja", "--chat-template", "chatml"))
     assert report.passed["split-batches"]["measurement"]["batches"] >= 6

@@ -40,6 +40,12 @@ def test_another_web_server(rig):
     assert "not a llama-server" in refusal("--upstream", url)
 
 
+@pytest.mark.extended
+def test_the_proxy_is_not_mistaken_for_its_server(rig):
+    proxy = rig.proxy(rig.server("dense", *SMALL))
+    assert "the llama-server behind it" in refusal("--upstream", proxy.url)
+
+
 def test_a_server_that_is_loading(rig):
     os.mkfifo(never_ends := rig.folder / "model.gguf")
 

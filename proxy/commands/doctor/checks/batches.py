@@ -25,8 +25,8 @@ async def split_batches(patient: Patient, _: Report) -> Outcome:
         "batches_needed": as_tokens,
     }
     summary = (
-        f"A history of {_USER_MESSAGES} user messages ({len(tokens)} tokens) took {as_chat} batches; "
-        f"the same tokens as plain text took {as_tokens}."
+        f"Batches for a history of {_USER_MESSAGES} user messages ({len(tokens)} tokens): {as_chat}. "
+        f"For the same tokens as plain text: {as_tokens}."
     )
     if as_chat - as_tokens < _USER_MESSAGES // 2:
         return Passed("split-batches", summary, measurement)
