@@ -12,11 +12,11 @@ test: .venv/dev
 	$(BIN)/python -m tests.rig b9222
 	$(PYTEST) -m "not extended and not clients"
 
+# The first run compiles two servers, which takes about 20 minutes on two cores.
 test-extended: .venv/dev
-	$(BIN)/python -m tests.rig b9222
+	$(BIN)/python -m tests.rig b9222 b9864 b11434
 	$(PYTEST) -m "extended and not clients"
 
-# The first run compiles two servers, which takes about 20 minutes on two cores.
 test-builds: .venv/dev
 	$(BIN)/python -m tests.rig b9864 b11434
 	$(PYTEST) tests/e2e -m "not extended and not clients" --build b9864

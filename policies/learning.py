@@ -3,7 +3,6 @@
 from policies import pool
 from policies.contents import Content, Ending, Parked
 from policies.costs import MIN_GAIN_TOKENS
-from policies.prompts import CHECKPOINT_DISTANCE
 from policies.slots import Slot
 from policies.snapshots import Kind, Match
 from policies.state import ServerState
@@ -11,6 +10,8 @@ from policies.steps import Prefill
 from policies.tokens import Tokens, common_prefix
 from policies.traits import Rewind
 from policies.turns import Lease, Outcome, Reason
+
+_FAR_BACK_TOKENS = 80  # more than any build's distance between a prompt's end and its last checkpoint
 
 
 def observe_launch(slot: Slot | None, state: ServerState) -> None:
@@ -32,10 +33,8 @@ def observe_landing(lease: Lease, state: ServerState) -> None:
 
 
 def observe_prefill(slot: Slot, tokens: Tokens, step: Prefill, reused: int, state: ServerState) -> None:
-    checkpoints = []
-    if state.traits.rewind is Rewind.CHECKPOINTS:
-        checkpoints = [step.end - CHECKPOINT_DISTANCE]
-    elif state.traits.rewind is Rewind.MARKS:
+    checkpoints = state.traits.checkpoints_left(slot.content.checkpoints, reused, step.end)
+    if state.traits.rewind is Rewind.MARKS:
         checkpoints = list(step.checkpoints_at[-1:])
     pool.observe_survival(slot, reused, state)
     slot.content.advance(tokens[: step.end], Ending.EXACT, step.end, reused, checkpoints)
@@ -102,11 +101,11 @@ def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
     if turn.tokens is not None and turn.change.keeps_later_messages and not lease.prefills:
         content.is_approximate |= reused > common_prefix(content.known_tokens, turn.tokens) + MIN_GAIN_TOKENS
     is_whole = outcome.prompt_tokens is not None or lease.has_first_token
-    has_checkpoint = outcome.prompt_tokens is not None and state.traits.rewind is Rewind.CHECKPOINTS
+    checkpoints = state.traits.checkpoints_left(content.checkpoints, reused, size) if outcome.prompt_tokens else []
     known = turn.tokens if turn.tokens is not None else content.known_tokens[:reused]
     held = size + max(0, outcome.reply_tokens - 1)
     ending = Ending.REPLY if is_whole else Ending.CUT_SHORT
-    content.advance(known, ending, held, reused, [size - CHECKPOINT_DISTANCE] if has_checkpoint else [])
+    content.advance(known, ending, held, reused, checkpoints)
     content.prompt, content.scope, content.parked = turn.prompt, turn.scope, Parked.NO
     content.is_sound = outcome.is_sound
     if outcome.prompt_tokens is not None:
@@ -140,6 +139,6 @@ def _learn_traits(lease: Lease, reused: int, state: ServerState) -> None:
     elif lease.reason is Reason.SERVER and conversation.may_be_in_ram_cache and traits.clears_idle_slots is False:
         traits.has_ram_cache = traits.has_ram_cache or reused * 5 > previous * 4
     elif lease.reason is Reason.WARM and content.ending is Ending.REPLY and not turn.change.may_drop_thoughts:
-        went_back_far = 0 < reused < previous - MIN_GAIN_TOKENS
-        if went_back_far and turn.tokens is None and traits.rewind is not Rewind.NEVER:
+        went_back_far = 0 < reused < previous - _FAR_BACK_TOKENS
+        if went_back_far and turn.tokens is None and traits.rewind in (None, Rewind.ANYWHERE):
             traits.rewind = Rewind.MARKS

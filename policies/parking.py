@@ -10,7 +10,6 @@ from policies.steps import Prefill, Save, Step
 from policies.tokens import Tokens
 from policies.traits import Rewind
 
-_CHEAP_REWIND_TOKENS = 16
 _QUIET_S = 1.0
 _LONG_QUIET_S = 60.0
 _QUIET_USES = 0.1  # most quiet saves are never restored
@@ -61,11 +60,12 @@ def parking_plan(content: Content, depth: Parked, state: ServerState, now: float
         is_there = not plan and content.is_sound and (content.ending is Ending.EXACT and end == held)
         if not state.traits.needs_checkpoints:
             is_there = content.is_sound
-        elif not is_there and end - content.checkpoint_before(end) > _CHEAP_REWIND_TOKENS:
+        elif not is_there:
             end = content.checkpoint_before(end) + 1  # what follows can as well be prefilled after a restore
-        gain = end - _covered(content, tokens[:end], state)
+        gain = end - _covered(content, tokens[:cut], state)
         if (not plan or end + MIN_GAIN_TOKENS <= held) and state.costs.save_pays(end, gain, now):
-            plan += [Save(Kind.CONVERSATION)] if is_there else [Prefill(end), Save(Kind.CONVERSATION)]
+            rewind = [] if is_there else [Prefill(end, may_be_held=state.traits.needs_checkpoints)]
+            plan += [*rewind, Save(Kind.CONVERSATION)]
             held = end
     return plan
 

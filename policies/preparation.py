@@ -34,7 +34,11 @@ def needs_rendering(turn: Turn, state: ServerState) -> bool:
         return True
     if not turn.can_be_pinned and new_tokens > 3 * conversation.prompt_tokens:
         return True  # the server looks only at slots that hold a tenth of the prompt
-    may_need_snapshot = turn.change.may_drop_thoughts and traits.needs_checkpoints and traits.uses_snapshots
+    lacks_checkpoint = (
+        own.content.checkpoint_before(conversation.prompt_tokens) + MIN_GAIN_TOKENS < conversation.prompt_tokens
+    )
+    may_roll_back_far = turn.change.may_drop_thoughts or (lacks_checkpoint and not conversation.reply_was_reused)
+    may_need_snapshot = may_roll_back_far and traits.needs_checkpoints and traits.uses_snapshots
     return _needs_tail_checkpoint(turn, state) or may_need_snapshot
 
 
@@ -74,24 +78,25 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
         return Probe()
     if _may_be_shifted(lease, content, state):
         return Forward()
-    match = state.best_snapshot(turn, tokens[:-1]) if lease.may_restore else None
+    # If the new prompt repeats the previous reply, the slot is good up to that reply's end.
+    has_previous_turn = content.ending is Ending.REPLY and content.conversation is turn.conversation and turn.extends
+    may_keep_reply = has_previous_turn and common_prefix(content.known_tokens, tokens) == len(content.known_tokens)
+    start = max(position, content.held_tokens) if may_keep_reply else position
+    keeps_reply = may_keep_reply and turn.conversation is not None and turn.conversation.reply_was_reused
+    match = state.best_snapshot(turn, tokens[:-1]) if lease.may_restore and not keeps_reply else None
     if match and state.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - position, now):
         return Restore(match) if content.is_scrubbed else Scrub()
 
     saves = save_points(lease, tokens, landmarks, state, now) if not content.is_approximate else {}
     if position in saves and content.ending is Ending.EXACT and len(content.tokens) == position and content.is_sound:
         return Save(saves[position])
-    # A stop inside the previous reply would throw away the rest of it.
-    has_previous_turn = content.ending is Ending.REPLY and content.conversation is turn.conversation and turn.extends
-    is_past_reply = has_previous_turn and position + MIN_GAIN_TOKENS >= len(content.known_tokens)
-    start = max(position, content.held_tokens) if is_past_reply else position
     stops = [stop for stop in (*saves, *_stops(lease, tokens, landmarks, start, state)) if stop > start]
     if _needs_tail_checkpoint(turn, state) and landmarks.tail > position + CHECKPOINT_DISTANCE:
         stops.append(landmarks.tail)
     chunk = _safe_chunk_tokens(lease, content, landmarks, state)
     if len(tokens) - start > chunk and start < landmarks.tail:
         stops.append(min(start + chunk, landmarks.tail))
-    return _prefill(min(stops), position, landmarks, state) if stops else Forward()
+    return _prefill(min(stops), position, landmarks, lease, state) if stops else Forward()
 
 
 def _stops(lease: Lease, tokens: Tokens, landmarks: Landmarks, start: int, state: ServerState) -> list[int]:
@@ -111,7 +116,7 @@ def _stops(lease: Lease, tokens: Tokens, landmarks: Landmarks, start: int, state
     return stops
 
 
-def _prefill(end: int, position: int, landmarks: Landmarks, state: ServerState) -> Prefill:
+def _prefill(end: int, position: int, landmarks: Landmarks, lease: Lease, state: ServerState) -> Prefill:
     """Asks for the checkpoints that the client's own request would have left in that stretch."""
     if not state.traits.needs_checkpoints:
         return Prefill(end)
@@ -119,7 +124,16 @@ def _prefill(end: int, position: int, landmarks: Landmarks, state: ServerState) 
     if state.traits.rewind is Rewind.MARKS:
         cuts.append(landmarks.tail)
     marks = {min(cut, end - CHECKPOINT_DISTANCE) for cut in cuts if position < cut <= end}
-    return Prefill(end, tuple(sorted(mark for mark in marks if mark > 0 and mark >= position)))
+    checkpoints = tuple(sorted(mark for mark in marks if mark > 0 and mark >= position))
+    return Prefill(end, checkpoints, _may_hold(end, lease, state))
+
+
+def _may_hold(end: int, lease: Lease, state: ServerState) -> bool:
+    assert lease.turn.tokens is not None
+    if lease.slot is None or state.traits.clears_idle_slots:
+        return end in state.prefill_ends or state.was_used_before or state.has_foreign_work
+    content = lease.slot.content
+    return not content.is_known or common_prefix(content.known_tokens, lease.turn.tokens) >= end
 
 
 def _unpinned_step(lease: Lease, landmarks: Landmarks, state: ServerState) -> Step:
@@ -130,10 +144,10 @@ def _unpinned_step(lease: Lease, landmarks: Landmarks, state: ServerState) -> St
         return Forward()
     has_history = turn.prompt.outline.has_history
     if state.traits.uses_snapshots and not has_history and landmarks.preamble >= MIN_GAIN_TOKENS:
-        return _prefill(landmarks.preamble, 0, landmarks, state)  # finds the slot; siblings need the save
+        return _prefill(landmarks.preamble, 0, landmarks, lease, state)  # finds the slot; siblings need the save
     is_alone = len(state.table.claims) == 1 and not state.queue
-    if is_alone and _has_many_short_turns(turn, turn.tokens, 0, state):
-        return _prefill(landmarks.last_message, 0, landmarks, state)
+    if is_alone and turn.change.new_messages >= MANY_MESSAGES and _has_many_short_turns(turn, turn.tokens, 0, state):
+        return _prefill(landmarks.last_message, 0, landmarks, lease, state)
     return Forward()
 
 

@@ -1,23 +1,36 @@
-"""The one experiment that the proxy makes, only where slots can be saved: three prompts that prefill 21 to 39 tokens."""
+"""The one experiment that the proxy makes, only where slots can be saved: three prompts, about 100 tokens in all."""
 
 from policies.prompts import CHECKPOINT_DISTANCE
+from policies.steps import Prefill
+from policies.tokens import Tokens, pack
 from policies.traits import Rewind
 
-_TOKENS = list(range(1000, 1020))
-# The second extends the first; the third parts from the second two tokens before its end.
-PROMPTS = (_TOKENS[:8], _TOKENS, [*_TOKENS[:-2], 999])
+TEXT = " ".join(
+    f"{number}{letter}" for letter, number in zip("abcdefghijklmnopqrstuvwxyz" * 4, range(100), strict=False)
+)
+# Some builds keep their checkpoints 64 tokens apart, and make none before that.
+_SPACING = 64
+_FIRST_END, _MARK, _SECOND_END, _FORK = 72, 76, 84, 82
 _TOLERANCE = 0.03  # batching alone moves a log-probability by less
 
 Canary = dict[int, float]
 
 
-def rewind_from(reused_tokens: int) -> Rewind:
-    """`reused_tokens` is that of the last prompt."""
-    if reused_tokens == len(PROMPTS[-1]) - 1:
-        return Rewind.ANYWHERE
-    if reused_tokens >= len(PROMPTS[1]) - CHECKPOINT_DISTANCE:
-        return Rewind.CHECKPOINTS
-    return Rewind.MARKS if reused_tokens else Rewind.NEVER
+def experiments(tokens: Tokens) -> list[tuple[Tokens, Prefill]]:
+    """The second prompt extends the first, and the third parts from the second just before its end."""
+    fork = tokens[:_FORK] + pack([tokens[_FORK] + 1])
+    return [(tokens, Prefill(_FIRST_END)), (tokens, Prefill(_SECOND_END, (_MARK,))), (fork, Prefill(len(fork)))]
+
+
+def conclude(reused_tokens: int) -> tuple[Rewind, int]:
+    """From what the last prompt reused: how the slot rewinds, and the least distance between its checkpoints."""
+    if reused_tokens == _FORK:
+        return Rewind.ANYWHERE, 0
+    if reused_tokens >= _SECOND_END - CHECKPOINT_DISTANCE:
+        return Rewind.CHECKPOINTS, 0
+    if reused_tokens >= _FIRST_END:
+        return Rewind.MARKS, 0
+    return (Rewind.CHECKPOINTS, _SPACING) if reused_tokens else (Rewind.NEVER, 0)
 
 
 def is_same_model(a: Canary, b: Canary) -> bool:

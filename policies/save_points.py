@@ -51,7 +51,7 @@ def _candidates(
     if turn.conversation is None or turn.conversation.role is Role.SIDE:
         return
     is_first_turn = turn.conversation.turns == 0
-    if traits.rewind is Rewind.NEVER:
+    if _leaves_no_checkpoint_at_tail(lease, len(tokens), landmarks.tail, state):
         yield landmarks.tail, _SURE, Kind.CONVERSATION
     elif is_first_turn and not state.others_are_generating(turn):
         yield landmarks.tail, _UNLIKELY, Kind.CONVERSATION
@@ -66,6 +66,14 @@ def _candidates(
         spacing = traits.ubatch * (1 + top // (traits.ubatch * _MAX_RUNGS))
         for rung in range(spacing, top - 4 * MIN_GAIN_TOKENS, spacing):
             yield rung, _UNLIKELY, Kind.RUNG
+
+
+def _leaves_no_checkpoint_at_tail(lease: Lease, size: int, tail: int, state: ServerState) -> bool:
+    if state.traits.rewind is not Rewind.CHECKPOINTS or lease.slot is None:
+        return state.traits.rewind is Rewind.NEVER
+    existing = [checkpoint for checkpoint in lease.slot.content.checkpoints if checkpoint <= lease.position]
+    expected = existing + state.traits.checkpoints_left(existing, lease.position, size)
+    return tail - max((checkpoint for checkpoint in expected if checkpoint < tail), default=0) > MIN_GAIN_TOKENS
 
 
 def _other_prompts(lease: Lease, state: ServerState) -> Iterator[Tokens]:

@@ -12,7 +12,7 @@ from policies.state import ServerState
 from policies.tokens import common_prefix
 from policies.turns import Chore, Lease, Reason, Turn
 
-MAX_OVERTAKEN = 4  # after being passed this often, a request holds back all behind it
+MAX_OVERTAKEN = 2  # after being passed this often, a request holds back all behind it
 _MAX_CHORE_ROUNDS = 4
 
 
@@ -92,7 +92,7 @@ class Scheduler:
         if turn.client_slot is not None:
             wanted = self.table.slots[turn.client_slot % len(self.table.slots)]
             free = [wanted] if wanted in free else []
-        elif own is None and turn.overtaken < MAX_OVERTAKEN:
+        elif own is None and turn.overtaken < MAX_OVERTAKEN and not turn.chores:
             wanted_warm = {self.state.slot_of(other.conversation) for other in self.state.queue}
             free = [slot for slot in free if slot not in wanted_warm]
         if not free or pool.must_wait(turn, self.state):

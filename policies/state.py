@@ -32,6 +32,9 @@ class ServerState:
     queue: list[Turn] = field(default_factory=list)
     census: Census | None = None
     evictions: Counter[str] = field(default_factory=Counter)  # by role, until the metrics collect them
+    prefill_ends: set[int] = field(default_factory=set)  # of all the proxy's prefills
+    has_foreign_work: bool = False
+    was_used_before: bool = False
     _seats: dict[Conversation, Slot] = field(default_factory=dict)
 
     def leases(self) -> Iterator[Lease]:

@@ -26,6 +26,9 @@ class Prefill:
 
     end: int
     checkpoints_at: tuple[int, ...] = ()
+    # Older builds abort on a prompt that ends exactly at a checkpoint. So where the slot may hold all of it already,
+    # the same prompt with another last token goes first, which drops any such checkpoint.
+    may_be_held: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from policies.prompts import CHECKPOINT_DISTANCE
+
 _DEFAULT_SLOT_COUNT = 4  # what llama-server has, in one shared pool, when no -np is given
 _USELESS_RESTORES = 2
 
@@ -32,6 +34,7 @@ class Traits:
     has_adapters: bool = False
     has_projector: bool = False
     rewind: Rewind | None = None
+    checkpoint_spacing: int = 0
     clears_idle_slots: bool | None = None
     has_ram_cache: bool | None = None
     shares_pool: bool | None = None
@@ -57,6 +60,17 @@ class Traits:
     @property
     def may_share_pool(self) -> bool:
         return self.slot_count == _DEFAULT_SLOT_COUNT if self.shares_pool is None else self.shares_pool
+
+    def checkpoints_left(self, existing: list[int], start: int, end: int) -> list[int]:
+        """Those that the server adds by itself when it prefills from `start` to `end`."""
+        if self.rewind is not Rewind.CHECKPOINTS:
+            return []
+        last = max((checkpoint for checkpoint in existing if checkpoint <= start), default=0)
+        added = []
+        for position in (start, end - CHECKPOINT_DISTANCE)[end - start > self.ubatch :]:
+            if position >= start and position > last + self.checkpoint_spacing:
+                added.append(last := position)
+        return added
 
     def advice(self) -> list[Advice]:
         found = []

@@ -84,10 +84,12 @@ class Executor:
         self.trace.enter(Phase.PREFILL)
         traits, connection = self.state.traits, self.connection
         self.state.replace(self.slot, Content(is_known=False))
-        for number, prompt in enumerate(probe.PROMPTS):
-            result = await self._send_prefill(prompt, {"n_probs": 5, "cache_prompt": number > 0}, pins=True)
-        self.slot.content.held_tokens = len(prompt)
-        traits.rewind = probe.rewind_from(result.reused_tokens)
+        start = 0
+        for tokens, step in probe.experiments(await connection.renderer.tokenizer.tokenize(probe.TEXT, remember=False)):
+            options = {"n_probs": 5, "cache_prompt": start > 0} | (await self._marks(tokens, start, step))[1]
+            result = await self._send_prefill(tokens[: step.end].tolist(), options, pins=True)
+            start = self.slot.content.held_tokens = step.end
+        traits.rewind, traits.checkpoint_spacing = probe.conclude(result.reused_tokens)
         try:
             saved = await self.save_scratch()
         except Refused as refusal:
@@ -100,7 +102,7 @@ class Executor:
             warn_once("snapshots last for this run only", connection.label, upstream=connection.label, why=why)
         canary = {token: logprob for token, logprob in result.logprobs.items() if logprob is not None}
         traits.namespace = await connection.store.namespace(connection.identity(saved.size_bytes), canary)
-        self.state.replace(self.slot, Content(scope=Scope(), held_tokens=len(prompt), ending=Ending.REPLY))
+        self.state.replace(self.slot, Content(scope=Scope(), held_tokens=start, ending=Ending.REPLY))
 
     async def scrub(self, *, erase_first: bool = False) -> None:
         """`erase_first` keeps the state out of the server's RAM cache."""
@@ -128,13 +130,17 @@ class Executor:
         """`start` is where the slot is believed to be."""
         self.trace.step(f"prefill {step.end}")
         self.trace.enter(Phase.PREFILL)
-        marks = [await self.connection.renderer.delimiter(tokens, start, at, step.end) for at in step.checkpoints_at]
-        options = self.options | {"n_probs": 1} | extra
-        if found := [mark for mark in marks if mark is not None]:
-            options["message_delimiters"] = [{"role": "user", "delimiter": text} for _, text in found]
+        marks, delimiters = await self._marks(tokens, start, step)
+        options = self.options | {"n_probs": 1} | delimiters | extra
         pins = self.claim.slot is not None and not self.state.traits.clears_idle_slots
+        prefix = tokens[: step.end].tolist()
+        self.state.prefill_ends.add(step.end)
         try:
-            result = await self._send_prefill(tokens[: step.end].tolist(), options, pins=pins, min_reuse=min_reuse)
+            if step.may_be_held:
+                sidestep = [*prefix[:-1], int(prefix[-1] == 0)]
+                await self._send_prefill(sidestep, options, pins=pins, min_reuse=min_reuse)
+                pins = self.claim.slot is not None and not self.state.traits.clears_idle_slots
+            result = await self._send_prefill(prefix, options, pins=pins, min_reuse=min_reuse)
         except asyncio.CancelledError:
             if pins and self.claim.slot is not None:  # the retry goes on from wherever the server stops
                 self.claim.slot.content.advance(tokens[: step.end], Ending.CUT_SHORT, step.end, start, [])
@@ -142,7 +148,7 @@ class Executor:
             raise
         metrics.chunks.inc()
         if (slot := self.claim.slot) is not None and slot.id == result.slot:
-            reached = Prefill(step.end, tuple(at for at, _ in found))
+            reached = Prefill(step.end, marks)
             learning.observe_prefill(slot, tokens, reached, result.reused_tokens, self.state)
             slot.content.scope = self.scope
             slot.content.is_sound = bool(result.logprobs) and None not in result.logprobs.values()
@@ -232,6 +238,13 @@ class Executor:
         learning.observe_restore(lease, match, self.state, clock.now())
         store.note_use(snapshot)
         lease.may_restore = False
+
+    async def _marks(self, tokens: Tokens, start: int, step: Prefill) -> tuple[tuple[int, ...], Json]:
+        """Where the step's checkpoints will be, and the request field that asks for them."""
+        wanted = [await self.connection.renderer.delimiter(tokens, start, at, step.end) for at in step.checkpoints_at]
+        found = dict(mark for mark in wanted if mark is not None)
+        delimiters = [{"role": "user", "delimiter": text} for text in found.values()]
+        return tuple(sorted(found)), {"message_delimiters": delimiters} if found else {}
 
     async def _send_prefill(self, tokens: list[int], options: Json, *, pins: bool, min_reuse: int = 0) -> Prefilled:
         counted = 0

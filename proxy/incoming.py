@@ -10,6 +10,7 @@ from policies.prompts import Json, Prompt
 from proxy import bodies, headers
 from proxy.dialects.base import Dialect
 from proxy.downstream import Downstream
+from proxy.llama import NO_REUSE
 
 
 @dataclass(slots=True)
@@ -29,6 +30,8 @@ class Incoming:
     def headers(self) -> CIMultiDict[str]:
         sent = headers.for_upstream(self.request.headers)
         sent.popall("Accept-Encoding", None)  # the reply must stay readable to the proxy
+        if self.is_stream:
+            sent.update(NO_REUSE)
         return sent
 
     @property

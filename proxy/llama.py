@@ -13,6 +13,7 @@ from yarl import URL
 from proxy import sse
 
 Json = dict[str, Any]
+NO_REUSE = {"Connection": "close"}  # after a stream the server closes the connection, though it says keep-alive
 _CONNECT_TIMEOUT_S = 5
 _IDLE_CONNECTION_S = 2  # llama-server drops idle connections after 5 s, and a POST on a dropped one is not retried
 
@@ -200,7 +201,7 @@ class Llama:
 
     @asynccontextmanager
     async def _posting(self, path: str, body: Json) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {"Content-Type": "application/json", **self.credentials}
+        headers = {"Content-Type": "application/json", **self.credentials, **(NO_REUSE if body.get("stream") else {})}
         payload = orjson.dumps(body | {"model": self.model} if self.model else body)
         if self.model:
             path += ("&" if "?" in path else "?") + "autoload=false"

@@ -14,6 +14,7 @@ from proxy.errors import Code, Displaced, ProxyError
 from proxy.executor import Executor
 from proxy.fleet import Fleet
 from proxy.incoming import target_of
+from proxy.llama import NO_REUSE
 from proxy.station import Station
 from proxy.store import NAME_PREFIX
 from proxy.trace import Trace
@@ -27,6 +28,7 @@ _SLOT_ID = re.compile(r"/slots/(\d{1,6})")
 async def relay(request: web.BaseRequest, body: bytes, upstream: Upstream, downstream: Downstream) -> int:
     """Returns the status. The caller ends the reply."""
     sent = headers.for_upstream(request.headers)
+    sent.update(NO_REUSE)
     async with upstream.llama.open(request.method, target_of(request), sent, body or None) as response:
         await downstream.open(response.status, response.headers)
         async for chunk in response.content.iter_any():

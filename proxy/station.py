@@ -41,7 +41,6 @@ class Station:
         self.scheduler = Scheduler(state)
         self.closed: StationClosed | None = None
         self.progress_at = clock.now()
-        self.has_foreign_work = False
         self._table = state.table
         self._run_chore = run_chore
         self._on_stall = on_stall
@@ -171,7 +170,7 @@ class Station:
         prefilling = (
             each for each in self.state.leases() if each.call and each.call.is_sent and not each.has_first_token
         )
-        if self.has_foreign_work or not any(_is_long_prefill(each, self.state) for each in prefilling):
+        if self.state.has_foreign_work or not any(_is_long_prefill(each, self.state) for each in prefilling):
             await self.surveyor.fresh()
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -252,7 +251,7 @@ class Station:
             self.close(Code.UPSTREAM_DOWN, f"llama-server at {label} has restarted")
             return
         if findings.foreign_work:
-            self.has_foreign_work = True
+            self.state.has_foreign_work = True
             metrics.foreign_work.inc()
             why = "it runs requests that this proxy did not send; two proxies must never share one server"
             warn_once("server is used by others", label, upstream=label, why=why)

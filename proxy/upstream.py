@@ -248,6 +248,7 @@ class Upstream:
             await asyncio.sleep(previous.connection.closed_at + LATE_START_S - clock.now())
             readings, _ = await connection.read_slots()
         state = ServerState(SlotTable(readings), await connection.read_traits(), self._shared.store.catalog)
+        state.was_used_before = any(reading.task_id is not None for reading in readings)
         station = self._stations[model] = Station(connection, state, run_chore, self._on_stall)
         async with station.guard():
             await probe_at_start(station)
