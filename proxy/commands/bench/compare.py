@@ -94,7 +94,12 @@ def summarize(workload: str, arm: str, runs: Sequence[Result]) -> Row:
 @contextmanager
 def orderly_exit() -> Iterator[None]:
     """For a command: failures end in a message and not a traceback, and SIGTERM stops the children too."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    def terminate(number: int, _: object) -> None:
+        signal.signal(number, lambda *_: None)  # a second one must not cut the clean-up short
+        sys.exit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, terminate)
     try:
         yield
     except (BenchError, ServerError, ServiceError, OSError) as error:
