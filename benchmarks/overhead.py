@@ -29,7 +29,7 @@ from proxy.llama import Llama
 PAIRS, MESSAGE_TOKENS = 150, 280  # 450 kB, which is about 100,000 tokens of code
 WARM_UP_TURNS, TIMED_TURNS = 5, 40
 STREAMS, CONVERSATIONS, CONVERSATION_TOKENS = 256, 1000, 2000
-STREAM_SECONDS = 300  # a bound: the streams are hung up on as soon as all are flowing
+LOAD_SECONDS = 600  # a bound: the streams, at a token a second, are hung up on as soon as all are flowing
 FRONTS: dict[str, fronts.Front] = {
     "nginx": fronts.nginx,
     "vllm-router": fronts.vllm_router,
@@ -102,14 +102,18 @@ def measure_memory(scale: int) -> Memory:
             assert proxy.process
             process = psutil.Process(proxy.process.pid)
             idle = process.memory_info().rss
-            loaded = asyncio.run(resident_bytes_under_load(proxy.url, process, turns, streams))
+            load = resident_bytes_under_load(proxy.url, process, turns, streams)
+            try:
+                loaded = asyncio.run(asyncio.wait_for(load, LOAD_SECONDS))
+            except TimeoutError:
+                raise BenchError(f"usher did not take {conversations:,} conversations in {LOAD_SECONDS} s") from None
     return Memory(streams, conversations, idle / 1e6, loaded / 1e6)
 
 
 async def resident_bytes_under_load(url: str, proxy: psutil.Process, turns: Sequence[Turn], streams: int) -> int:
     """Makes each turn's conversation known to the proxy, and holds the last `streams` of them open."""
     brief = [turn.with_options(max_tokens=1) for turn in turns[:-streams]]
-    held = [Reply(turn.with_options(max_tokens=STREAM_SECONDS)) for turn in turns[-streams:]]
+    held = [Reply(turn.with_options(max_tokens=LOAD_SECONDS)) for turn in turns[-streams:]]
     async with open_session() as session:
         target = Llama(session, url)
         client = Client(target)
