@@ -1,0 +1,12 @@
+# Apart from the rest, since it needs the Prometheus Operator.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: usher
+spec:
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: usher
+  podMetricsEndpoints:
+    - {port: http, path: /metrics, interval: 15s}
