@@ -1,0 +1,377 @@
+// Polls `status` and draws it. Data reaches the document only through `el`, as text or as an attribute's value.
+
+const POLL_MS = 1000;
+const TIMEOUT_MS = 10000;
+const ROWS = 10; // requests listed at first, and added by each "Show more"
+const FITTED_REQUESTS = 40; // what "Latest activity" spans
+const MAX_STACK = 6; // rows in a lane whose bars overlap
+const KEY = "usher-api-key";
+const TICKS_S = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 10800, 21600, 43200, 86400];
+
+const REASONS = {
+  warm: "The slot already held this conversation",
+  empty: "The slot was empty",
+  spare: "The slot held nothing that is still needed",
+  prefix: "The slot held the start of this prompt",
+  evict: "Another conversation had to give up the slot",
+  client: "The client asked for this slot",
+  server: "The choice was left to llama-server",
+};
+
+const $ = (id) => document.getElementById(id);
+const view = { status: null, isPaused: false, conversation: null, request: null, rows: ROWS };
+let nextPoll;
+
+// Building and updating the document
+
+/** `css` goes through the style object, since the Content-Security-Policy forbids style attributes. */
+function el(selector, { css = {}, ...attributes } = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  node.classList.add(...classes);
+  for (const [name, value] of Object.entries(attributes)) if (value != null) node.setAttribute(name, value);
+  for (const [name, value] of Object.entries(css)) node.style.setProperty(name, value);
+  node.append(...present(children));
+  return node;
+}
+
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+/** Changes only what differs, so that focus, tooltips and selected text outlive a poll. */
+function patch(parent, ...children) {
+  const wanted = present(children);
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  wanted.forEach((fresh, index) => {
+    const old = parent.childNodes[index];
+    if (!old) return parent.append(fresh);
+    if (old.isEqualNode(fresh)) return;
+    if (old.nodeName !== fresh.nodeName || !fresh.tagName) return old.replaceWith(fresh);
+    for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of fresh.attributes) {
+      if (name === "style") old.style.cssText = value;
+      else old.setAttribute(name, value);
+    }
+    patch(old, [...fresh.childNodes]);
+  });
+}
+
+// Figures and words
+
+const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
+const count = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const percent = (part, whole) => (whole ? `${Math.floor((100 * part) / whole)}%` : "–");
+const percentile = (values, share) => values.toSorted((a, b) => a - b)[Math.ceil(values.length * share) - 1];
+const timeOfDay = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
+const phrase = (...parts) => present(parts).join(" · ");
+const hasFailed = (request) => ![null, "answered", "relayed"].includes(request.result);
+
+function seconds(value) {
+  if (value == null) return "–";
+  if (value < 1) return `${Math.round(value * 1000)} ms`;
+  return value < 120 ? `${value.toFixed(1)} s` : `${(value / 60).toFixed(1)} min`;
+}
+
+function bytes(value) {
+  const unit = Math.min(4, Math.floor(Math.log2(value || 1) / 10));
+  return `${+(value / 1024 ** unit).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][unit]}`;
+}
+
+/** Ten colours. Consecutive conversations are far apart on the wheel, and neighbours on it differ in lightness. */
+function colour(id) {
+  const step = ((id - 1) * 3) % 10;
+  return id == null ? { "--chroma": 0 } : { "--hue": 255 + 36 * step, "--shade": 0.11 * (step % 2) };
+}
+
+const chip = (id) => id != null && el("span.chip.tinted", { css: colour(id) }, `#${id}`);
+const isChosen = (trace) => view.conversation === null || trace.conversation === view.conversation;
+
+// At a glance
+
+function tiles({ requests, upstreams, snapshots }) {
+  const measured = requests.filter((request) => request.prompt_tokens);
+  const [reused, prompted] = [sum(measured, (r) => r.reused_tokens), sum(measured, (r) => r.prompt_tokens)];
+  const firstTokens = requests.map((request) => request.first_token_s).filter((value) => value != null);
+  const waits = requests.filter((request) => request.spans.length).map((request) => request.queue_s);
+  const queued = sum(upstreams.flatMap((upstream) => upstream.models), (model) => model.queued);
+  const misses = requests.map((request) => request.miss).filter((miss) => miss && miss.cause !== "new-conversation");
+  const tile = (id, name, value, note) =>
+    el("div.card", { id }, el("dt", {}, name), el("dd.figure", {}, value), el("dd.muted", {}, note));
+  return [
+    tile("reuse", "Prompt reuse", percent(reused, prompted), `${count(reused)} of ${counted(prompted, "token")}`),
+    tile("first-token", "First token, median", seconds(percentile(firstTokens, 0.5)),
+      `95th percentile ${seconds(percentile(firstTokens, 0.95))}`),
+    tile("wait", "Queue wait, median", seconds(percentile(waits, 0.5)),
+      `95th percentile ${seconds(percentile(waits, 0.95))}${queued ? ` · ${queued} waiting` : ""}`),
+    tile("repeated", "Prefill repeated", seconds(sum(misses, (miss) => miss.seconds)),
+      `${counted(sum(misses, (miss) => miss.tokens), "token")} in ${counted(misses.length, "request")}`),
+    tile("snapshots", "Snapshots", count(snapshots.count),
+      `${bytes(snapshots.bytes)} of ${bytes(snapshots.limit_bytes)}${snapshots.persistent ? "" : ", this run only"}`),
+  ];
+}
+
+function advice({ upstreams }) {
+  const servers = upstreams.flatMap((upstream) => upstream.models.map((model) => ({ upstream, model })));
+  return servers.flatMap(({ upstream, model }) =>
+    model.advice.map(({ flags, why }) =>
+      el("li", {}, el("code", {}, flags), el("span", {}, `${why[0].toUpperCase()}${why.slice(1)}.`,
+        servers.length > 1 && el("span.muted", {}, ` ${phrase(model.name, upstream.url)}`)))));
+}
+
+// The timeline
+
+function timeRange({ now, requests, chores }) {
+  const length = Number($("range").value);
+  if (length || !requests.length) return { from: now - (length || 30), to: now };
+  const spans = [...requests, ...chores].flatMap((trace) => trace.spans);
+  const to = spans.length ? Math.max(...spans.map((span) => span.end ?? now)) : now;
+  const starts = requests.map((request) => request.started_at).toSorted((a, b) => a - b);
+  return { from: Math.min(starts.at(-FITTED_REQUESTS) ?? starts[0], to - 2), to };
+}
+
+function timeline(status) {
+  const range = timeRange(status);
+  const traces = [...status.requests, ...status.chores];
+  return status.upstreams.map((upstream) => {
+    const own = (model) => traces.filter((trace) => trace.upstream === upstream.url && trace.model === model.model);
+    return el("div.upstream", {},
+      upstream.problem && el("p.problem", {}, el("b", {}, "Not ready: "), upstream.problem),
+      !upstream.problem && !upstream.models.length &&
+        el("p.empty", {}, `${upstream.url} has no slots to show until it is asked for a model.`),
+      upstream.models.map((model) => server(upstream, model, own(model), range, status.now)));
+  });
+}
+
+function server(upstream, model, traces, range, now) {
+  const bars = traces
+    .flatMap((trace) => trace.spans.map((span) => ({ ...span, end: span.end ?? now, trace })))
+    .filter((bar) => bar.end >= range.from && bar.start <= range.to)
+    .sort((a, b) => a.start - b.start);
+  const work = bars.filter((bar) => bar.phase !== "queue");
+  const unplaced = work.filter((bar) => bar.trace.slot === null);
+  const waits = bars.filter((bar) => bar.phase === "queue" && bar.end - bar.start > (range.to - range.from) / 1000);
+  const facts = phrase(upstream.url, `${count(model.context_tokens)} tokens of context`,
+    `snapshots ${model.traits.snapshots ? "on" : "off"}`);
+  return el("div.server", {},
+    el("h3", {}, model.name ?? "llama-server", el("span.muted", {}, facts)),
+    model.slots.map((slot) =>
+      lane("slot", `Slot ${slot.id}`, [work.filter((bar) => bar.trace.slot === slot.id)], range,
+        chip(slot.conversation), el(`span.state.${slot.state}`, {}, slot.state),
+        slot.tokens > 0 && el("span.muted", { title: "Tokens held" }, count(slot.tokens)))),
+    unplaced.length > 0 && lane("stacked", "Slot unknown", stack(unplaced), range),
+    lane("stacked", "Queue", stack(waits), range, el("span.muted", {}, `${model.queued} waiting`)),
+    axis(range));
+}
+
+/** Rows of bars that do not overlap. Past MAX_STACK rows they do, so that a long queue keeps the page short. */
+function stack(bars) {
+  const rows = [[]];
+  for (const bar of bars) {
+    const free = rows.find((row) => !row.length || row.at(-1).end <= bar.start);
+    if (free) free.push(bar);
+    else if (rows.length < MAX_STACK) rows.push([bar]);
+    else rows.at(-1).push(bar);
+  }
+  return rows;
+}
+
+const position = (at, { from, to }) => Math.min(100, Math.max(0, (100 * (at - from)) / (to - from)));
+
+function lane(kind, name, rows, range, ...notes) {
+  const byLength = rows.flat().sort((a, b) => a.end - a.start - (b.end - b.start));
+  const longest = new Map(byLength.map((bar) => [bar.trace, bar])); // a request is labelled once
+  const drawn = (bar) => {
+    const { phase, start, end, trace } = bar;
+    const [left, right] = [position(start, range), position(end, range)];
+    const label = trace.conversation !== null && `#${trace.conversation}`;
+    const marks = `${isChosen(trace) ? "" : ".faded"}${trace.id === view.request ? ".picked" : ""}`;
+    return el(`i.bar.tinted.${phase}${marks}`, {
+      "data-request": trace.id,
+      title: phrase(label, trace.role, `${phase} ${seconds(end - start)}`, trace.steps.join(", ")),
+      css: { ...colour(trace.conversation), left: `${left}%`, width: `${right - left}%` },
+    }, kind === "slot" && longest.get(trace) === bar && el("b", {}, label));
+  };
+  return el(`div.lane.${kind}`, {},
+    el("span.name", {}, name),
+    el("div.track", {}, rows.map((row) => el("div.row", {}, row.map(drawn)))),
+    el("span.holds", {}, notes));
+}
+
+function axis(range) {
+  const most = innerWidth < 900 ? 4 : 9;
+  const step = TICKS_S.find((each) => (range.to - range.from) / each <= most) ?? range.to - range.from;
+  const ticks = [];
+  for (let at = Math.ceil(range.from / step) * step; at <= range.to; at += step) {
+    const left = position(at, range);
+    if (left > 4 && left < 96) ticks.push(el("span", { css: { left: `${left}%` } }, timeOfDay(at)));
+  }
+  return el("div.lane.axis", {}, el("div.track", {}, ticks));
+}
+
+function picked({ requests, chores }) {
+  const trace = [...requests, ...chores].find((each) => each.id === view.request);
+  return trace && requestTable([trace]);
+}
+
+// Conversations
+
+function conversations({ conversations: all, upstreams }) {
+  if (!all.length) return el("p.empty", {}, "None yet.");
+  const slots = upstreams.flatMap((upstream) => upstream.models).flatMap((model) => model.slots);
+  const known = new Set(all.map((each) => each.id));
+  const branch = (members) => members.length > 0 && el("ul", {}, members.toSorted((a, b) => b.id - a.id).map(item));
+  const item = ({ id, role, turns, prompt_tokens, running }) => {
+    const slot = slots.find((each) => each.conversation === id);
+    return el("li", { "data-id": id },
+      el("button", { "data-conversation": id, "aria-pressed": id === view.conversation },
+        chip(id),
+        el("span", {}, role, el("small.muted", {}, phrase(counted(turns, "turn"), counted(prompt_tokens, "token")))),
+        el(running ? "span.state.busy" : "span.state", {}, running ? "running" : slot && `slot ${slot.id}`)),
+      branch(all.filter((each) => each.parent === id)));
+  };
+  return branch(all.filter((each) => !known.has(each.parent)));
+}
+
+// Requests
+
+function requests(status) {
+  if (!status.requests.length) {
+    return el("p.empty", {}, "No requests yet. Point an agent at ", el("code", {}, new URL("../v1", location).href));
+  }
+  const listed = status.requests
+    .filter((request) => isChosen(request) && (!$("trouble").checked || request.miss || hasFailed(request)))
+    .sort((a, b) => b.id - a.id);
+  if (!listed.length) return el("p.empty", {}, "No recent request matches.");
+  const left = listed.length - view.rows;
+  return [requestTable(listed.slice(0, view.rows)), left > 0 && el("button", { id: "more" }, `Show more (${left})`)];
+}
+
+const COLUMNS = {
+  Time: (r) => timeOfDay(r.started_at),
+  Conversation: (r) => [chip(r.conversation), ` ${r.role ?? r.route}`],
+  Slot: (r) => [r.slot ?? "–", " ", r.reason && el("abbr", { title: REASONS[r.reason] }, r.reason)],
+  Reused: (r) => r.prompt_tokens
+    ? [percent(r.reused_tokens, r.prompt_tokens), el("span.muted", {}, ` of ${count(r.prompt_tokens)}`)] : "–",
+  Queue: (r) => seconds(r.queue_s),
+  "First token": (r) => seconds(r.first_token_s),
+  Total: (r) => (r.result === null ? el("span.state.busy", {}, r.spans.at(-1)?.phase ?? "arriving") : seconds(r.duration_s)),
+};
+
+function requestTable(traces) {
+  const columns = Object.entries(COLUMNS);
+  return el("table", {},
+    el("thead", {}, el("tr", {}, columns.map(([name]) => el("th", {}, name)))),
+    traces.map((trace) =>
+      el(trace.id === view.request ? "tbody.picked" : "tbody", { "data-id": trace.id },
+        el("tr", {}, columns.map(([name, cell]) => el("td", { "data-label": name }, cell(trace)))),
+        el("tr", {}, el("td.story", { colspan: columns.length }, story(trace))))));
+}
+
+function story(trace) {
+  const { miss } = trace;
+  return [
+    trace.route !== "chore" && hasFailed(trace) && el("span.tag.bad", {}, phrase(trace.result, trace.status)),
+    miss && el("span.miss", {},
+      el(miss.cause === "new-conversation" ? "span.tag" : "span.tag.warn", {}, miss.cause),
+      ` ${counted(miss.tokens, "token")}, ${seconds(miss.seconds)}, from token ${count(miss.at_token)}`,
+      miss.message !== null && ` in message ${miss.message}`),
+    el("span.steps", {}, trace.steps.join(" → ")),
+    miss?.text && el("div.excerpt", {},
+      el("span.muted", {}, "was"), el("code", {}, miss.text.before, el("del", {}, miss.text.was)),
+      el("span.muted", {}, "now"), el("code", {}, miss.text.before, el("ins", {}, miss.text.now))),
+  ];
+}
+
+// Polling and controls
+
+function showHealth(text, tone) {
+  if ($("health").textContent !== text) $("health").textContent = text; // a screen reader announces every write
+  $("health").className = `pill ${tone}`;
+}
+
+function draw() {
+  const { status } = view;
+  document.querySelector("main").hidden = !status;
+  if (!status) return;
+  $("version").textContent = status.version;
+  for (const part of [tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
+  $("advice-card").hidden = !$("advice").hasChildNodes();
+}
+
+function accept(status) {
+  const down = status.upstreams.filter((upstream) => !upstream.ready).length;
+  if (!down) showHealth("Live", "good");
+  else if (down === status.upstreams.length) showHealth("No upstream is ready", "bad");
+  else showHealth(`${down} of ${status.upstreams.length} upstreams not ready`, "warn");
+  // A filter on a forgotten conversation would have no button left to clear it.
+  if (!status.conversations.some((each) => each.id === view.conversation)) view.conversation = null;
+  view.status = status;
+}
+
+function askForKey(wasRefused) {
+  sessionStorage.removeItem(KEY);
+  view.status = null;
+  showHealth("Key needed", "warn");
+  $("refused").hidden = !wasRefused;
+  $("unlock").hidden = false;
+  $("key").focus();
+}
+
+async function fetchStatus(key) {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const reply = await fetch("status", { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (reply.status === 401) return null;
+  if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
+  return reply.json();
+}
+
+async function poll() {
+  const key = sessionStorage.getItem(KEY);
+  const answer = await fetchStatus(key).catch((error) => error);
+  if (view.isPaused || key !== sessionStorage.getItem(KEY)) return; // a later poll has taken over
+  const isLost = answer instanceof Error;
+  $("lost").hidden = !isLost;
+  $("unlock").hidden = answer !== null;
+  if (isLost) {
+    showHealth("Disconnected", "bad");
+    const age = view.status ? ` This is its state at ${timeOfDay(view.status.now)}.` : "";
+    $("lost").textContent = `Cannot reach the proxy (${answer.message}). Trying again.${age}`;
+  } else if (answer) accept(answer);
+  else askForKey(key !== null);
+  $("forget").hidden = !sessionStorage.getItem(KEY);
+  $("pause").hidden = answer === null;
+  clearTimeout(nextPoll);
+  // Each refusal costs the server a call and a log line, so a locked page waits for its key.
+  if (answer !== null) nextPoll = setTimeout(() => document.hidden || poll(), POLL_MS);
+  draw();
+}
+
+function setPaused(isPaused) {
+  view.isPaused = isPaused;
+  $("pause").setAttribute("aria-pressed", isPaused);
+  if (isPaused) showHealth("Paused", "");
+  else poll();
+}
+
+$("pause").onclick = () => setPaused(!view.isPaused);
+$("forget").onclick = () => {
+  sessionStorage.removeItem(KEY);
+  setPaused(false);
+};
+$("unlock").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem(KEY, $("key").value.trim());
+  $("key").value = "";
+  poll();
+};
+$("range").onchange = $("trouble").onchange = window.onresize = draw;
+document.onvisibilitychange = () => document.hidden || poll();
+document.querySelector("main").onclick = ({ target }) => {
+  for (const name of ["conversation", "request"]) {
+    const id = Number(target.closest(`[data-${name}]`)?.dataset[name]);
+    if (id) view[name] = view[name] === id ? null : id;
+  }
+  if (target.id === "more") view.rows += ROWS;
+  draw();
+};
+poll();
