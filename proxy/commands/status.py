@@ -1,0 +1,203 @@
+"""`usher status`: what the live page shows, in a terminal."""
+
+import asyncio
+import errno
+import json
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import aiohttp
+import click
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+from rich.tree import Tree
+
+from proxy import options, sse
+from proxy.llama import Json, bearer
+
+_TIMEOUT_S = 10
+_COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
+
+
+@click.command()
+@click.option(
+    "--url",
+    type=options.URL,
+    default=f"http://{options.DEFAULT_LISTEN}",
+    envvar="USHER_URL",
+    show_envvar=True,
+    help="The proxy's address.",
+)
+@click.option("--api-key", metavar="KEY", envvar="USHER_API_KEY", show_envvar=True, help="A key that the server takes.")
+@click.option("--last", type=click.IntRange(min=1), default=10, metavar="N", help="Requests and conversations to list.")
+@click.option("--json", "as_json", is_flag=True, help="Print all of /usher/status.")
+def status(url: str, api_key: str | None, last: int, as_json: bool) -> None:
+    """Show a running proxy's slots, conversations and recent requests."""
+    api_key = api_key and api_key.strip()
+    if api_key and not api_key.isprintable():
+        raise click.BadParameter("it holds a control character", param_hint="--api-key")
+    state = asyncio.run(_fetch(url.removesuffix("/usher/status").removesuffix("/usher"), api_key))
+    if as_json:
+        click.echo(json.dumps(state, indent=2))  # unlike orjson, it escapes every control character
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    try:
+        parts = list(_describe(_printable(state), last))
+    except (KeyError, TypeError, AttributeError):
+        raise click.ClickException(f"cannot read the status of {url}. Is it another version? Try --json.") from None
+    for part in parts:
+        console.print(part)
+
+
+async def _fetch(url: str, api_key: str | None) -> Json:
+    try:
+        async with aiohttp.request(
+            "GET",
+            f"{url}/usher/status",
+            headers=bearer(api_key),
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S),
+        ) as reply:
+            state = sse.json_object(await reply.read())
+    except TimeoutError:
+        raise click.ClickException(f"{url} did not answer within {_TIMEOUT_S} s.") from None
+    except aiohttp.ClientError as error:
+        why = "connection refused" if getattr(error, "errno", 0) == errno.ECONNREFUSED else _printable(str(error))
+        raise click.ClickException(f"cannot reach {url} ({why}). Start `usher serve`, or give its --url.") from None
+    if reply.status == 401:
+        why = "did not accept the key" if api_key else "needs the server's key. Give it with --api-key or USHER_API_KEY"
+        raise click.ClickException(f"{url} {why}.")
+    if reply.status != 200 or "upstreams" not in state:
+        hint = "--url is the proxy's address, not llama-server's"
+        raise click.ClickException(f"{url}/usher/status gave no status (HTTP {reply.status}). {hint}.")
+    return state
+
+
+def _printable(value: Any) -> Any:
+    """Spells out control characters in every string, so that no prompt or model name can drive the terminal."""
+    if isinstance(value, dict):
+        return {name: _printable(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_printable(each) for each in value]
+    if isinstance(value, str):
+        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in value)
+    return value
+
+
+def _describe(state: Json, last: int) -> Iterator[RenderableType]:
+    requests = sorted(state["requests"], key=lambda request: -request["id"])
+    yield Text.assemble(("llama-usher ", "bold"), state["version"])
+    yield _summary(requests, state["snapshots"])
+    for upstream in state["upstreams"]:
+        health = (upstream["problem"] or "ready", "green" if upstream["ready"] else "red")
+        yield Text.assemble("\n", (upstream["url"], "bold"), "  ", health)
+        for model in upstream["models"]:
+            yield from (Padding.indent(part, 2) for part in _model(model))
+    if state["conversations"]:
+        yield ""
+        yield _conversations(state["conversations"], last)
+    yield Text("\nRecent requests" if requests else "\nNo requests yet.", "bold")
+    for request in requests[:last]:
+        yield _headline(request)
+        yield from (Padding.indent(line, 10) for line in _details(request))
+
+
+def _summary(requests: list[Json], snapshots: Json) -> Table:
+    reused = sum(request["reused_tokens"] for request in requests)
+    prompted = sum(request["prompt_tokens"] for request in requests)
+    misses = [miss for r in requests if (miss := r["miss"]) and miss["cause"] != "new-conversation"]
+    lost_s, lost_tokens = (sum(miss[field] for miss in misses) for field in ("seconds", "tokens"))
+    table = Table.grid(Column(style="dim"), Column(), padding=(0, 2))
+    table.add_row("Prompt reuse", f"{_share(reused, prompted)} in the last {len(requests)} requests")
+    table.add_row("First token", _spread([r["first_token_s"] for r in requests if r["first_token_s"] is not None]))
+    table.add_row("Queue wait", _spread([request["queue_s"] for request in requests if request["spans"]]))
+    table.add_row("Prefill repeated", f"{lost_tokens:,} tokens, {_seconds(lost_s)}")
+    used = f"{_size(snapshots['bytes'])} of {_size(snapshots['limit_bytes'])}"
+    table.add_row("Snapshots", f"{snapshots['count']}, {used}{'' if snapshots['persistent'] else ', this run only'}")
+    return table
+
+
+def _model(model: Json) -> Iterator[RenderableType]:
+    snapshots = "on" if model["traits"]["snapshots"] else "off"
+    facts = f"{model['context_tokens']:,} tokens of context, snapshots {snapshots}, {model['queued']} waiting"
+    yield f"{model['name'] or 'llama-server'}: {facts}"
+    table = Table.grid(Column(), Column(), Column(), Column(justify="right"), padding=(0, 2))
+    for slot in model["slots"]:
+        table.add_row(f"slot {slot['id']}", slot["state"], _name(slot["conversation"]), f"{slot['tokens']:,} tokens")
+    yield table
+    for advice in model["advice"]:
+        yield Text.assemble("Try ", (advice["flags"], "bold yellow"), f": {advice['why']}")
+
+
+def _conversations(newest_first: list[Json], last: int) -> Tree:
+    """The latest ones, and the parents that they hang from."""
+    known = {conversation["id"]: conversation for conversation in newest_first}
+    root, nodes = Tree(Text("Conversations", "bold"), guide_style="dim"), dict[int, Tree]()
+
+    def node_of(each: Json) -> Tree:
+        if each["id"] not in nodes:
+            parent = node_of(known[each["parent"]]) if each["parent"] in known else root
+            facts = f" {each['role']}, turns {each['turns']}, {each['prompt_tokens']:,} tokens"
+            running = (" running" if each["running"] else "", "green")
+            nodes[each["id"]] = parent.add(Text.assemble(_name(each["id"]), facts, running))
+        return nodes[each["id"]]
+
+    for conversation in newest_first[:last]:
+        node_of(conversation)
+    return root
+
+
+def _headline(request: Json) -> Text:
+    result = request["result"] or "running"
+    facts = [request["role"] or request["route"]]
+    if request["reason"]:
+        facts.append(f"slot {'unknown' if request['slot'] is None else request['slot']} ({request['reason']})")
+    if request["prompt_tokens"]:
+        facts.append(f"reused {_share(request['reused_tokens'], request['prompt_tokens'])}")
+    return Text.assemble(
+        (time.strftime("%H:%M:%S  ", time.localtime(request["started_at"])), "dim"),
+        _name(request["conversation"]),
+        f" {', '.join(facts)}, ",
+        (result, "green" if result in ("answered", "relayed", "running") else "red"),
+    )
+
+
+def _details(request: Json) -> Iterator[Text]:
+    if request["spans"]:
+        times = (("queue", "queue_s"), ("first token", "first_token_s"), ("total", "duration_s"))
+        taken = ", ".join(f"{name} {_seconds(request[field])}" for name, field in times if request[field] is not None)
+        yield Text(f"{taken}; {', '.join(request['steps']) or 'no steps'}", "dim")
+    if miss := request["miss"]:
+        message = "" if miss["message"] is None else f" in message {miss['message']}"
+        cost = f": {miss['tokens']:,} tokens, {_seconds(miss['seconds'])}, from token {miss['at_token']:,}{message}"
+        yield Text.assemble((miss["cause"], "" if miss["cause"] == "new-conversation" else "yellow"), cost)
+        if text := miss.get("text"):
+            yield Text.assemble(("was ", "dim"), text["before"], (text["was"], "red"))
+            yield Text.assemble(("now ", "dim"), text["before"], (text["now"], "green"))
+
+
+def _name(conversation: int | None) -> Text:
+    return Text("-") if conversation is None else Text(f"#{conversation}", _COLOURS[(conversation - 1) % len(_COLOURS)])
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{100 * part // whole}% of {whole:,} tokens" if whole else "none"
+
+
+def _spread(values: list[float]) -> str:
+    if not values:
+        return "-"
+    median, high = (_seconds(sorted(values)[math.ceil(len(values) * share) - 1]) for share in (0.5, 0.95))
+    return f"median {median}, 95th percentile {high}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB" if count < 2**30 else f"{count / 2**30:.1f} GiB"
+
+
+def _seconds(value: float) -> str:
+    return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s"
