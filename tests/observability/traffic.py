@@ -1,0 +1,35 @@
+"""Requests that give the page, the command and the metrics something to show."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from proxy.commands.bench import workloads
+from proxy.commands.bench.measure import play_workload
+from tests.rig.talk import eventually, talk, words
+
+SWARM_REQUESTS = 18
+
+
+def play_swarm(proxy):
+    """Two main agents, each with a title request and three sub-agents: more than four slots hold."""
+    swarm = workloads.swarm(waves=1, turns=2, main_tokens=700, shared_tokens=600)
+    with ThreadPoolExecutor(1) as pool:  # Playwright runs an event loop in this thread
+        replies = pool.submit(play_workload, swarm, proxy.url).result()
+    assert [reply.error for reply in replies] == [None] * SWARM_REQUESTS
+
+
+def change_system_prompt(proxy, was, now):
+    """Two requests. The second misses the cache where `now` has replaced `was`."""
+    conversation = talk("clock", session="clock")
+    for text in (was, now):
+        conversation.system = f"You are a coding agent. {text} {words(120, 'rules')}"
+        answer = conversation.send(proxy)
+        conversation.say("Go on.")
+    return answer
+
+
+def settled_status(proxy):
+    def when_idle():
+        status = proxy.status()
+        return status if all(trace["result"] for trace in status["requests"] + status["chores"]) else None
+
+    return eventually(when_idle)
