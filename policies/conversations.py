@@ -172,7 +172,7 @@ def _match(conversation: Conversation, new: Outline, hints: Hints) -> tuple[bool
     if bool(old.tools) != bool(new.tools) and not same_preamble and old.system != new.system:
         return None  # a compaction request may quote the whole history
     branch = conversation.branch
-    if branch and branch.preamble == new.preamble and common_prefix(branch.messages, new.messages) > shared + 1:
+    if branch and branch.preamble == new.preamble and common_prefix(branch.messages, new.messages) > shared:
         return None  # the discarded branch lives on, so that edit was a fork
     if same_hint:
         continues = old.opening == new.opening or (old.system == new.system and not hints.is_side)

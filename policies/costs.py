@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-MIN_GAIN_TOKENS = 32  # below this, the calls around a transfer cost more than the prefill
+MIN_GAIN_TOKENS = 16  # below this, the calls around a transfer cost more than the prefill
 _FIXED_TOKENS = 1024  # a transfer's fixed cost, such as a recurrent state, counted as this many tokens
 _FORGET_TRANSFER_S = 900  # after this, a slow transfer is given another try
 _PAUSE_AFTER_FAILURE_S = 20
@@ -46,7 +46,7 @@ class Costs:
     _draft_speedup: dict[bool, float] = field(default_factory=dict)  # by whether the slot was restored
 
     def observe_prefill(self, tokens: int, seconds: float) -> None:
-        if tokens >= 4 * MIN_GAIN_TOKENS and seconds > 0:
+        if tokens >= 8 * MIN_GAIN_TOKENS and seconds > 0:
             self.seconds_per_prompt_token = _blend(self.seconds_per_prompt_token, seconds / tokens)
 
     def observe_reply(self, tokens: int, seconds: float, accepted_drafts: int | None, restored: bool) -> None:

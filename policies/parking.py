@@ -10,6 +10,7 @@ from policies.steps import Prefill, Save, Step
 from policies.tokens import Tokens
 from policies.traits import Rewind
 
+_QUIET_MIN_TOKENS = 128
 _QUIET_S = 1.0
 _LONG_QUIET_S = 60.0
 _QUIET_USES = 0.1  # most quiet saves are never restored
@@ -30,7 +31,7 @@ def quiet_parking_delay(content: Content, state: ServerState, now: float) -> flo
     if conversation is None or not is_live(content) or not is_worth_parking(content, Parked.TAIL, state, now):
         return None
     unsaved = conversation.prompt_tokens - _covered(content, content.known_tokens, state)
-    if unsaved < 4 * MIN_GAIN_TOKENS or content.ending is not Ending.REPLY:
+    if unsaved < _QUIET_MIN_TOKENS or content.ending is not Ending.REPLY:
         return None
     # A model with checkpoints must rewind to be saved, which gives up a reply that the next turn might have reused.
     reply_tokens = content.held_tokens - conversation.prompt_tokens

@@ -3,7 +3,7 @@
 from policies.contents import Content, Ending
 from policies.conversations import Role
 from policies.costs import MIN_GAIN_TOKENS
-from policies.prompts import CHARS_PER_TOKEN, CHECKPOINT_DISTANCE, Landmarks
+from policies.prompts import CHARS_PER_TOKEN, CHECKPOINT_DISTANCE, CHECKPOINT_SPACING, Landmarks
 from policies.save_points import save_points
 from policies.state import ServerState
 from policies.steps import Forward, Prefill, Probe, Restore, Save, Scrub, Step
@@ -103,7 +103,7 @@ def _stops(lease: Lease, tokens: Tokens, landmarks: Landmarks, start: int, state
     turn = lease.turn
     stops = []
     if _has_many_short_turns(turn, tokens, start, state):
-        stops.append(landmarks.last_message)
+        stops.append(_coalescing_end(landmarks, state))
     wants_checkpoints = _needs_tail_checkpoint(turn, state) or state.traits.uses_snapshots
     if wants_checkpoints and state.traits.needs_checkpoints and landmarks.last_user > start + _NEAR_CHECKPOINT_TOKENS:
         stops.append(landmarks.last_user)  # an edit of that message goes back to here
@@ -147,8 +147,14 @@ def _unpinned_step(lease: Lease, landmarks: Landmarks, state: ServerState) -> St
         return _prefill(landmarks.preamble, 0, landmarks, lease, state)  # finds the slot; siblings need the save
     is_alone = len(state.table.claims) == 1 and not state.queue
     if is_alone and turn.change.new_messages >= MANY_MESSAGES and _has_many_short_turns(turn, turn.tokens, 0, state):
-        return _prefill(landmarks.last_message, 0, landmarks, lease, state)
+        return _prefill(_coalescing_end(landmarks, state), 0, landmarks, lease, state)
     return Forward()
+
+
+def _coalescing_end(landmarks: Landmarks, state: ServerState) -> int:
+    """The prefill's checkpoint must not keep the server from making the one at the prompt's end."""
+    may_be_spaced = state.traits.rewind is None or state.traits.checkpoint_spacing
+    return min(landmarks.last_message, landmarks.tail - CHECKPOINT_SPACING) if may_be_spaced else landmarks.last_message
 
 
 def _has_many_short_turns(turn: Turn, tokens: Tokens, start: int, state: ServerState) -> bool:
@@ -157,7 +163,7 @@ def _has_many_short_turns(turn: Turn, tokens: Tokens, start: int, state: ServerS
     uncached_messages = messages * (len(tokens) - start) // len(tokens)
     if turn.extends:
         uncached_messages = max(uncached_messages, turn.change.new_messages)
-    is_short = len(tokens) - start < uncached_messages * state.traits.ubatch
+    is_short = 2 * CHECKPOINT_SPACING < len(tokens) - start < uncached_messages * state.traits.ubatch
     return uncached_messages >= MANY_MESSAGES and is_short
 
 

@@ -1,6 +1,6 @@
 """The one experiment that the proxy makes, only where slots can be saved: three prompts, about 100 tokens in all."""
 
-from policies.prompts import CHECKPOINT_DISTANCE
+from policies.prompts import CHECKPOINT_DISTANCE, CHECKPOINT_SPACING
 from policies.steps import Prefill
 from policies.tokens import Tokens, pack
 from policies.traits import Rewind
@@ -8,9 +8,7 @@ from policies.traits import Rewind
 TEXT = " ".join(
     f"{number}{letter}" for letter, number in zip("abcdefghijklmnopqrstuvwxyz" * 4, range(100), strict=False)
 )
-# Some builds keep their checkpoints 64 tokens apart, and make none before that.
-_SPACING = 64
-_FIRST_END, _MARK, _SECOND_END, _FORK = 72, 76, 84, 82
+_FIRST_END, _MARK, _SECOND_END, _FORK = 72, 76, 84, 82  # the first is long enough for a checkpoint on any build
 _TOLERANCE = 0.03  # batching alone moves a log-probability by less
 
 Canary = dict[int, float]
@@ -30,7 +28,7 @@ def conclude(reused_tokens: int) -> tuple[Rewind, int]:
         return Rewind.CHECKPOINTS, 0
     if reused_tokens >= _FIRST_END:
         return Rewind.MARKS, 0
-    return (Rewind.CHECKPOINTS, _SPACING) if reused_tokens else (Rewind.NEVER, 0)
+    return (Rewind.CHECKPOINTS, CHECKPOINT_SPACING) if reused_tokens else (Rewind.NEVER, 0)
 
 
 def is_same_model(a: Canary, b: Canary) -> bool:

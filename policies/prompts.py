@@ -11,6 +11,7 @@ from policies.tokens import Tokens
 Json = dict[str, Any]
 CHARS_PER_TOKEN = 3  # low for prose, so that an estimate errs towards too many tokens
 CHECKPOINT_DISTANCE = 4  # tokens between a prompt's last checkpoint and its end
+CHECKPOINT_SPACING = 64  # some builds keep their checkpoints further apart than this
 _SYSTEM_ROLES = ("system", "developer")
 _RAW_BLOCK = 64
 

@@ -64,7 +64,7 @@ def _candidates(
     if is_first_turn:
         top = landmarks.preamble if turn.prompt.outline.has_history else landmarks.tail
         spacing = traits.ubatch * (1 + top // (traits.ubatch * _MAX_RUNGS))
-        for rung in range(spacing, top - 4 * MIN_GAIN_TOKENS, spacing):
+        for rung in range(spacing, top - traits.ubatch // 4, spacing):
             yield rung, _UNLIKELY, Kind.RUNG
 
 

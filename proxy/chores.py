@@ -4,23 +4,26 @@ import contextlib
 
 from policies import pool
 from policies.contents import Content, Parked, Scope
-from policies.costs import MIN_GAIN_TOKENS
 from policies.parking import cuts_to_keep, parking_plan
 from policies.steps import Prefill, Save
 from policies.turns import Chore
 from proxy import clock, metrics
+from proxy.connection import Connection
 from proxy.errors import Displaced, NonFinite
 from proxy.executor import Executor, RewindTooCostly
 from proxy.llama import ServerError
 from proxy.logs import log
 from proxy.station import Station
+from proxy.trace import Trace
+
+_REWIND_SLACK_TOKENS = 64
 
 
 async def run_chore(station: Station, chore: Chore) -> None:
     assert chore.slot is not None
     content, connection = chore.slot.content, station.connection
-    trace = connection.journal.start("chore")
-    trace.upstream, trace.model, trace.slot = connection.llama.url, connection.llama.model, chore.slot.id
+    slot_id = chore.slot.id
+    trace = _start_trace(connection, slot_id)
     trace.conversation = content.conversation.id if content.conversation else None
     executor = Executor(station, chore, content.scope or Scope(), trace)
     result = "failed"
@@ -47,7 +50,7 @@ async def run_chore(station: Station, chore: Chore) -> None:
     finally:
         content.parked = max(content.parked, chore.park)
         if chore.measure and station.state.census is not None:
-            station.state.census.unconfirmed.pop(trace.slot, None)
+            station.state.census.unconfirmed.pop(slot_id, None)
         connection.journal.finish(trace, result)
 
 
@@ -57,7 +60,7 @@ async def probe_at_start(station: Station) -> None:
     empty = [slot for slot in state.table.free_slots() if slot.content.is_empty]
     if not state.traits.needs_probe or not empty or len(empty) == state.traits.slot_count - 1:
         return
-    trace = station.connection.journal.start("chore")
+    trace = _start_trace(station.connection, empty[0].id)
     with contextlib.ExitStack() as stack, contextlib.suppress(ServerError, Displaced):  # a cold request tries again
         stack.callback(station.connection.journal.finish, trace, "done")
         first, *second = (
@@ -68,6 +71,12 @@ async def probe_at_start(station: Station) -> None:
             await second[0].scrub()
             state.traits.clears_idle_slots = await first.erase() == 0
             state.traits.shares_pool = state.traits.clears_idle_slots or None
+
+
+def _start_trace(connection: Connection, slot_id: int) -> Trace:
+    trace = connection.journal.start("chore")
+    trace.upstream, trace.model, trace.slot = connection.llama.url, connection.llama.model, slot_id
+    return trace
 
 
 async def _measure(executor: Executor) -> None:
@@ -90,7 +99,7 @@ async def _park(executor: Executor, content: Content, depth: Parked) -> None:
     for step in parking_plan(content, depth, state, clock.now()):
         if isinstance(step, Prefill):
             start = content.checkpoint_before(step.end) if state.traits.needs_checkpoints else step.end - 1
-            await executor.prefill(prompt.tokens, step, start, min_reuse=start - 2 * MIN_GAIN_TOKENS)
+            await executor.prefill(prompt.tokens, step, start, min_reuse=start - _REWIND_SLACK_TOKENS)
         elif isinstance(step, Save) and not (content.is_sound and await executor.save(step.kind)):
             return
     if content.conversation is not None:

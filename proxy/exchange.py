@@ -73,6 +73,7 @@ class Exchange:
     async def _on_any_upstream(self) -> Remainder | None:
         """A request that has sent nothing is tried again when its server goes away."""
         incoming, turn = self._incoming, self._turn
+        self._trace.enter(Phase.QUEUE)
         failed: list[Upstream] = []
         while True:
             upstreams = await self._fleet.serving(incoming.model, headers.credentials_of(incoming.request.headers))

@@ -113,6 +113,7 @@ class Forwarding:
     async def _open_stream(self, response: aiohttp.ClientResponse) -> None:
         await self.wait_for_slot()
         await self._downstream.open(200, response.headers)
+        self._trace.status = 200
 
     async def _relay(
         self,

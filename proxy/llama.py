@@ -192,6 +192,8 @@ class Llama:
 
     async def save(self, slot: int, name: str) -> Transfer:
         reply = await self.post(f"/slots/{slot}?action=save", {"filename": name})
+        if not reply["n_written"]:  # how older builds report a failure
+            raise Refused(500, orjson.dumps({"error": {"message": "Unable to save slot"}}))
         return Transfer(reply["n_saved"], reply["n_written"], reply["timings"]["save_ms"] / 1e3)
 
     async def restore(self, slot: int, name: str) -> Transfer:

@@ -5,6 +5,7 @@ from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 from policies.conversations import Role
 from policies.misses import Cause
 from policies.turns import Reason
+from proxy.dialects import BY_PATH
 from proxy.errors import Code
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -69,3 +70,12 @@ for _counter, _values in (
 ):
     for _value in _values:
         _counter.labels(_value)
+for _route in {dialect.name for dialect in BY_PATH.values()}:
+    for _histogram in (time_to_first_token, time_per_output_token, request_duration):
+        _histogram.labels(_route)
+    for _value in ("answered", "relayed", "upstream_error", "proxy_error", "client_left"):
+        requests.labels(_route, _value)
+for _action, _values in (("save", ("done", "failed")), ("restore", ("done", "failed", "useless"))):
+    transfer_time.labels(_action)
+    for _value in _values:
+        transfers.labels(_action, _value)

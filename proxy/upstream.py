@@ -222,8 +222,8 @@ class Upstream:
         except TimeoutError:
             raise ProxyError(Code.UPSTREAM_STALLED, f"llama-server at {self.url} does not answer") from None
         except Refused as refusal:
-            if refusal.status == 501:
-                self._only_relay("it runs with --no-slots")
+            if model is None and refusal.status not in (401, 500, 503):
+                self._only_relay(f"it does not report its slots ({refusal})")
                 return None
             raise Unreachable(f"{self.url}: {refusal}") from None
 

@@ -13,6 +13,7 @@ from proxy.addresses import free_port
 from proxy.commands.local.service import Service
 from tests.rig.builds import server_path
 from tests.rig.models import model_path
+from tests.rig.talk import eventually
 
 USHER = str(Path(sys.executable).with_name("usher"))
 
@@ -40,6 +41,9 @@ class Server(Endpoint):
     def prefilled(self):
         return self.counter("prompt_tokens_total")
 
+    def is_idle(self):
+        return not any(slot["is_processing"] for slot in self.get("/slots").json())
+
     def decode_calls(self):
         return self.counter("n_decode_total")
 
@@ -47,6 +51,19 @@ class Server(Endpoint):
 class Proxy(Endpoint):
     def status(self):
         return self.get("/usher/status").json()
+
+    def station(self):
+        return self.status()["upstreams"][0]["models"][0]
+
+    def slot_states(self):
+        return [slot["state"] for slot in self.station()["slots"]]
+
+    def last_request(self):
+        def finished():
+            latest = max(self.status()["requests"], key=lambda request: request["id"])
+            return latest if latest["result"] else None
+
+        return eventually(finished)
 
     def events(self, name):
         lines = (orjson.loads(line) for line in self.log.read_bytes().splitlines() if line.startswith(b"{"))
@@ -81,6 +98,11 @@ class Rig:
         target = ["--upstream", getattr(upstream, "url", upstream)] if upstream else []
         command = [USHER, "serve", "--listen", f"127.0.0.1:{port}", *target, *map(str, flags)]
         return self.run(Proxy(command, port, self.folder / f"proxy-{port}.log", health, os.environ | (env or {})))
+
+    def pair(self, model, *server_flags, proxy_flags=()) -> tuple[Server, Proxy]:
+        """A server with the recommended flags, and a proxy that sees its snapshots."""
+        server = self.server(model, *self.recommended, *server_flags)
+        return server, self.proxy(server, "--slot-dir", self.slot_dir, *proxy_flags)
 
     def run(self, service):
         self.services.append(service)
