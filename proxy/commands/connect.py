@@ -97,6 +97,7 @@ def qwen_config(target: Target) -> str:
         "security": {"auth": {"selectedType": "openai"}},
         "model": {"name": target.model},
         "modelProviders": {"openai": [model | {"generationConfig": generation}]},
+        "permissions": {"autoMode": {"classifier": {"timeouts": {"stage1Ms": _DAY_MS, "stage2Ms": _DAY_MS}}}},
         "ui": {"enableFollowupSuggestions": False},
         "memory": {"enableManagedAutoMemory": False, "enableManagedAutoDream": False, "enableAutoSkill": False},
         "context": {"clearContextOnIdle": {"toolResultsThresholdMinutes": -1}},
