@@ -1,0 +1,59 @@
+"""The real clients and their Node.js, installed into the cache on first use."""
+
+import asyncio
+import json
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock
+from rattler import VirtualPackage, install, solve
+
+from proxy.folders import cache_dir
+
+NODE_MAJOR = 22
+PACKAGES = {
+    "opencode": "opencode-ai",
+    "codex": "@openai/codex",
+    "claude": "@anthropic-ai/claude-code",
+    "qwen": "@qwen-code/qwen-code",
+}
+VERSIONS = json.loads(Path(__file__).with_name("package.json").read_text())["dependencies"]
+
+
+def client_path(name: str) -> Path:
+    """Each has a folder of its own, so that a run of one client's tests downloads no other."""
+    package = PACKAGES[name]
+    folder = _installed(f"{name}-{VERSIONS[package]}", lambda folder: _install_package(package, folder))
+    return folder / "node_modules" / ".bin" / name
+
+
+def node_bin() -> Path:
+    return _installed(f"node-{NODE_MAJOR}", _install_node) / "bin"
+
+
+def _installed(name, fill) -> Path:
+    folder = cache_dir() / "rig" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (finished := folder / ".installed").exists():
+            fill(folder)
+            finished.touch()
+    return folder
+
+
+def _install_node(folder: Path) -> None:
+    async def from_conda_forge():
+        records = await solve(["conda-forge"], [f"nodejs {NODE_MAJOR}.*"], virtual_packages=VirtualPackage.detect())
+        await install(records, folder, show_progress=False)
+
+    with ThreadPoolExecutor() as pool:  # the calling test may be running an event loop
+        pool.submit(asyncio.run, from_conda_forge()).result()
+
+
+def _install_package(package: str, folder: Path) -> None:
+    (folder / "package.json").write_text(json.dumps({"dependencies": {package: VERSIONS[package]}}))
+    env = os.environ | {"PATH": f"{node_bin()}{os.pathsep}{os.environ['PATH']}"}
+    command = [node_bin() / "npm", "install", "--no-package-lock", "--no-audit", "--no-fund"]
+    subprocess.run(command, cwd=folder, env=env, check=True)
