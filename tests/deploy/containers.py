@@ -8,7 +8,7 @@ from proxy.addresses import free_port
 from proxy.commands.bench.workloads import restart
 from proxy.llama import bearer
 from proxy.serve import serve
-from tests.deploy.tools import ROOT
+from tests.deploy.tools import ROOT, wait_until
 from tests.rig.builds import server_path
 from tests.rig.models import model_path
 from tests.rig.processes import USHER, Proxy, Server
@@ -83,14 +83,14 @@ def assert_conversation_survives(restart_all, proxy: Proxy, api_key: str | None 
         assert reply.status_code == 200, reply.text
         return reply.json()
 
-    *earlier, last = restart(conversation_tokens=3000).turns
-    for turn in earlier:
-        ask(turn)
+    first, second, third = restart(conversation_tokens=3000).turns
+    ask(first)
+    known_tokens = ask(second)["usage"]["prompt_tokens"]
     restart_all()
-    answer = ask(last)
+    answer = ask(third)
     assert answer["choices"][0]["message"]["content"]
-    assert answer["timings"]["cache_n"] > 2800
     assert proxy.metric("usher_transfers_total", action="restore") == 1
-    assert proxy.metric("usher_tokens_prefilled_total") < 600
+    wait_until(lambda: proxy.metric("usher_requests_total"))
+    assert proxy.metric("usher_tokens_reused_total") > known_tokens - 10  # a snapshot may end just short of the prompt
     for warning in ("better server flags", "snapshots last for this run only", "upstream refuses --upstream-api-key"):
         assert proxy.events(warning) == []
