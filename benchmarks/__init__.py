@@ -4,4 +4,5 @@ peers       the standard workloads, and other proxies on the swarm; draws the RE
 coalescing  a long history on the build that splits its batches, and on one that does not
 floor       prefill against the floor for every build, model and slot layout
 overhead    the proxy's own time and memory, in front of a fake server
+soak        5,000 requests with disconnects and server kills
 """

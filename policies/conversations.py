@@ -60,6 +60,7 @@ class Conversation:
     has_long_tail: bool = False  # its prompts end in more than a checkpoint's distance of tokens that history lacks
     reply_was_reused: bool | None = None
     may_be_in_ram_cache: bool = False
+    tasks: tuple[int, ...] = ()  # hashes of its latest tool arguments
     keys: set[int] = field(default_factory=set)
 
     @property
@@ -105,7 +106,7 @@ class Conversations:
             change = _compare(conversation.outline, outline)
             if change.kind is not ChangeKind.EXTENDED:
                 conversation.branch = conversation.outline
-            elif conversation.role is Role.SIDE and change.new_messages:
+            elif conversation.role is Role.SIDE and change.new_messages and not (hints.is_side and outline.tools):
                 conversation.role = Role.MAIN if conversation.parent_id is None else Role.SUB_AGENT
             conversation.outline = outline
             conversation.hint = hints.conversation or conversation.hint
@@ -144,7 +145,8 @@ class Conversations:
 
     def _file(self, conversation: Conversation, tasks: Iterable[str]) -> None:
         keys = [("opening", conversation.outline.opening), ("hint", conversation.hint)]
-        keys += [("task", hash(task.strip())) for task in itertools.islice(tasks, _MAX_CANDIDATES)]
+        conversation.tasks = (*conversation.tasks, *(hash(task.strip()) for task in tasks))[-_MAX_CANDIDATES:]
+        keys += [("task", task) for task in conversation.tasks]
         self._set_keys(conversation, {hash((conversation.owner, *key)) for key in keys if key[1] is not None})
 
     def _set_keys(self, conversation: Conversation, keys: set[int]) -> None:
@@ -169,6 +171,8 @@ def _match(conversation: Conversation, new: Outline, hints: Hints) -> tuple[bool
         return None
     if extends:
         return True, same_hint, shared
+    if hints.is_side and new.tools and not same_preamble and conversation.role is not Role.SIDE:
+        return None  # it quotes the history under another system prompt or tool list
     if bool(old.tools) != bool(new.tools) and not same_preamble and old.system != new.system:
         return None  # a compaction request may quote the whole history
     branch = conversation.branch

@@ -57,9 +57,12 @@ def slots_at_risk(turn: Turn, target: Slot | None, state: ServerState, now: floa
     return chosen
 
 
-def is_overfull(state: ServerState, extra_tokens: int = 0) -> bool:
-    held = sum(slot.content.held_tokens for slot in state.table.slots if not isinstance(slot.holder, Lease))
-    return held + running_tokens(state) + extra_tokens > state.traits.context_tokens
+def is_overfull(state: ServerState) -> bool:
+    def tokens(slot: Slot) -> int:
+        reserved = reserved_tokens(slot.holder.turn, state) if isinstance(slot.holder, Lease) else 0
+        return max(slot.content.held_tokens, reserved)
+
+    return sum(map(tokens, state.table.slots)) > state.traits.context_tokens
 
 
 def take_census(ended: Slot, state: ServerState) -> None:

@@ -27,7 +27,9 @@ def needs_rendering(turn: Turn, state: ServerState) -> bool:
         running = sum(lease.turn.size_tokens for lease in state.leases())
         return not turn.extends or (running > 0 and running + turn.size_tokens > traits.context_tokens / 2)
     own = state.slot_of(conversation)
-    if own is None or not turn.extends or own.content.ending is not Ending.REPLY or own.content.scope != turn.scope:
+    if own is None or own.content.prompt is None or not turn.extends:
+        return True
+    if own.content.ending is not Ending.REPLY or own.content.scope != turn.scope:
         return True
     new_tokens = turn.change.new_chars // CHARS_PER_TOKEN
     if new_tokens > _chunk_tokens(turn, state):
@@ -130,6 +132,8 @@ def _prefill(end: int, position: int, landmarks: Landmarks, lease: Lease, state:
 
 def _may_hold(end: int, lease: Lease, state: ServerState) -> bool:
     assert lease.turn.tokens is not None
+    if not state.traits.may_abort_at_checkpoint:
+        return False
     if lease.slot is None or state.traits.clears_idle_slots:
         return end in state.prefill_ends or state.was_used_before or state.has_foreign_work
     content = lease.slot.content

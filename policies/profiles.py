@@ -23,6 +23,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sub_agent_headers: tuple[str, ...] = ()
     side_headers: dict[str, tuple[str, ...]] = {}
     side_prompts: tuple[str, ...] = ()
+    side_system_prompts: tuple[str, ...] = ()
     keep_alive: KeepAlive | None = None
 
 
@@ -74,7 +75,7 @@ def read_hints(profile: Profile, headers: Mapping[str, str], chat: Json | None) 
 
 
 def _reads_like_side_request(profile: Profile, chat: Json) -> bool:
-    if chat.get("tools"):
-        return False
-    start = " ".join(text_of(message.get("content"))[:_MARKER_REACH] for message in chat["messages"][:2]).lower()
-    return any(marker.lower() in start for marker in profile.side_prompts)
+    texts = [text_of(message.get("content"))[:_MARKER_REACH].lower() for message in chat["messages"][:2]]
+    if any(marker.lower() in text for marker in profile.side_system_prompts for text in texts[:1]):
+        return True
+    return not chat.get("tools") and any(marker.lower() in text for marker in profile.side_prompts for text in texts)

@@ -25,7 +25,7 @@ class Scheduler:
         """Reserves slots for all that can start now. The caller runs each, and then calls `finish`."""
         started: list[Lease | Chore] = []
         passed: list[Turn] = []
-        for turn in list(self.state.queue):
+        for turn in list(self.state.queue) if len(self.table.claims) < len(self.table.slots) else ():
             if turn.needs_whole_server:
                 if not self.table.claims and len(self.table.free_slots()) == len(self.table.slots):
                     started.append(self._grant(turn, None, Reason.SERVER))
@@ -93,8 +93,7 @@ class Scheduler:
             wanted = self.table.slots[turn.client_slot % len(self.table.slots)]
             free = [wanted] if wanted in free else []
         elif own is None and turn.overtaken < MAX_OVERTAKEN and not turn.chores:
-            wanted_warm = {self.state.slot_of(other.conversation) for other in self.state.queue}
-            free = [slot for slot in free if slot not in wanted_warm]
+            free = [slot for slot in free if not self._is_wanted_warm(slot)]
         if not free or pool.must_wait(turn, self.state):
             return []
         if len(self.table.free_slots()) - self._unplaced() < turn.width and self.table.claims:
@@ -194,6 +193,10 @@ class Scheduler:
         chore = Chore(park=park, erase=erase, measure=measure)
         self.table.take(chore, slot)
         return chore
+
+    def _is_wanted_warm(self, slot: Slot) -> bool:
+        owner = slot.content.conversation
+        return owner is not None and owner.is_running and any(turn.conversation is owner for turn in self.state.queue)
 
     def _unplaced(self) -> int:
         """Slots that the server is about to pick."""

@@ -225,7 +225,8 @@ class SlotTable:
         if is_new_task or (was_idle and reading.is_busy):
             findings.foreign_work = True
             findings.overwritten.append(slot)
-        if is_new_task or reading.is_busy:
+        is_asking = slot.holder is not None and slot.holder.call is not None
+        if is_new_task or (reading.is_busy and (was_idle or is_asking)):
             self._displace(slot, keep=set())
         if slot.unsure_from is not None and slot.unsure_from > survey.asked_at:
             return

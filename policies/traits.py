@@ -58,6 +58,11 @@ class Traits:
         return self.rewind is not Rewind.ANYWHERE
 
     @property
+    def may_abort_at_checkpoint(self) -> bool:
+        """This cannot be tried. It was mended before the server stopped spacing its checkpoints."""
+        return self.needs_checkpoints and (self.namespace is None or self.checkpoint_spacing > 0)
+
+    @property
     def may_share_pool(self) -> bool:
         return self.slot_count == _DEFAULT_SLOT_COUNT if self.shares_pool is None else self.shares_pool
 

@@ -41,6 +41,7 @@ class Turn:
     is_unaided: bool = False  # a helper step failed, so it is only forwarded
     is_probe: bool = False  # the proxy's own: it needs a slot that it may overwrite
     needs_room_to_grow: bool = False  # it has outgrown a shared pool twice, so it runs alone
+    refused_restores: int = 0
     overtaken: int = 0
     chores: int = 0
     waits_for: list["Chore"] = field(default_factory=list)

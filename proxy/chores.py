@@ -22,7 +22,7 @@ _REWIND_SLACK_TOKENS = 64
 async def run_chore(station: Station, chore: Chore) -> None:
     assert chore.slot is not None
     content, connection = chore.slot.content, station.connection
-    slot_id = chore.slot.id
+    slot_id, held_tokens = chore.slot.id, content.held_tokens
     trace = _start_trace(connection, slot_id)
     trace.conversation = content.conversation.id if content.conversation else None
     executor = Executor(station, chore, content.scope or Scope(), trace)
@@ -39,12 +39,14 @@ async def run_chore(station: Station, chore: Chore) -> None:
                 station.state.evictions[content.conversation.role] += 1
             await executor.erase()
         result = "done"
-    except (RewindTooCostly, NonFinite) as error:
-        if isinstance(error, NonFinite):
-            metrics.non_finite.labels("confirmed").inc()
-            log.warning("non-finite logits", upstream=connection.label, slot=trace.slot, action="not saved")
+    except RewindTooCostly:
+        if chore.slot is not None:
+            station.state.replace(chore.slot, Content(is_known=False))
+    except NonFinite:
+        metrics.non_finite.labels("confirmed").inc()
+        log.error("non-finite logits", upstream=connection.label, slot=slot_id)
         with contextlib.suppress(ServerError, Displaced):
-            await executor.scrub(erase_first=True)
+            await executor.flush(held_tokens)
     except (ServerError, Displaced):
         pass  # costs a prefill; a survey notices if the server is gone
     finally:

@@ -75,17 +75,17 @@ class Downstream:
         early_headers: Callable[[], Awaitable[Mapping[str, str] | None]],
     ) -> None:
         """Runs until cancelled. `early_headers` gives None while the server might still refuse the request."""
-        await asyncio.sleep(min(interval_s, _EARLY_HEADERS_S))
+        await asyncio.sleep(first_s := min(interval_s, _EARLY_HEADERS_S))
         try:
             while True:
                 if not self.is_open and (headers := await early_headers()) is not None:
-                    await self.open(200, {"Content-Type": "text/event-stream", **headers})
+                    await self.open(200, {**headers, "Content-Type": "text/event-stream"})
                 due_s = self._written_at + interval_s - clock.now()
                 if self.is_open and due_s <= 0:
                     self._written_at = clock.now()
                     if self.is_between_events:
                         await self.write_comment(event())
-                await asyncio.sleep(due_s if due_s > 0 else interval_s)
+                await asyncio.sleep(due_s if due_s > 0 else interval_s if self.is_open else first_s)
         except ClientGone:
             return
 

@@ -45,6 +45,7 @@ class Exchange:
         self._chat = self._turn.prompt.chat if self._turn.prompt else None
         self._explainer = Explainer(self._turn, trace)
         self._station: Station | None = None
+        self._forwarding: Forwarding | None = None
         self._reply = Reply()
         self._holds_start = True
         self._had_non_finite = False
@@ -67,6 +68,7 @@ class Exchange:
         if remainder.is_whole_body:
             await self._downstream.send(200, remainder.headers, remainder.data)
         else:
+            await self._downstream.open(200, remainder.headers)
             await self._downstream.write(remainder.data)
         await self._downstream.end()
 
@@ -98,7 +100,7 @@ class Exchange:
                 if isinstance(error, Unreachable):
                     upstream.doubt()
                 failed.append(upstream)
-                if is_final or self._downstream.has_content or len(failed) > len(self._fleet.upstreams):
+                if is_final or self._downstream.has_content or len(failed) > len(self._fleet.upstreams) + 1:
                     if isinstance(error, ProxyError):
                         raise
                     raise ProxyError(Code.UPSTREAM_DOWN, f"lost llama-server ({error})") from None
@@ -116,7 +118,8 @@ class Exchange:
             return
         hints = read_hints(self._profile, incoming.request.headers, self._chat)
         owner = f"{trace.owner}/{self._fleet.model_key(upstreams[0], incoming.model)}"
-        task = text_of(self._chat["messages"][-1].get("content")) if self._chat and self._chat["messages"] else ""
+        last = self._chat["messages"][-1].get("content") if self._chat and self._chat["messages"] else ""
+        task = text_of(last[-1:] if isinstance(last, list) else last)  # reminders come before it, as parts of their own
         turn.conversation, turn.change = self._conversations.recognise(
             owner, turn.prompt.outline, hints, task, clock.now()
         )
@@ -168,7 +171,7 @@ class Exchange:
         metrics.placements.labels(lease.reason).inc()
         forwarding = Forwarding(self._incoming, station, lease, trace, guard)
         examiner = Examiner(self._incoming, station, lease, trace)
-        self._reply = forwarding.reply
+        self._forwarding, self._reply = forwarding, forwarding.reply
         forwarding.note_slot()
         try:
             await Executor(station, lease, self._turn.scope, trace).prepare(lease)
@@ -256,6 +259,8 @@ class Exchange:
     async def _early_headers(self) -> Mapping[str, str] | None:
         """The key was checked before there was a station. Agents compact on the 400 for an oversized prompt."""
         station, prompt = self._station, self._turn.prompt
+        if self._forwarding is not None and self._forwarding.accepted_headers is not None:
+            return self._forwarding.accepted_headers
         if station is None or prompt is None:
             return None
         with contextlib.suppress(ServerError):

@@ -22,6 +22,9 @@ from proxy.logs import log, warn_once
 from proxy.station import Station
 from proxy.trace import Phase, Trace
 
+_RESTORE_RETRIES = 2
+_FILLER_TOKEN = 1000
+_FLUSH_MARGIN_TOKENS = 64  # the server generates a little more before it notices a hang-up
 _Result = TypeVar("_Result")
 
 
@@ -117,6 +120,16 @@ class Executor:
         if can_erase:
             await self.erase()
             self.slot.content.is_scrubbed = True
+
+    async def flush(self, held_tokens: int) -> None:
+        """Erasing frees cache cells but leaves their NaN, which leaks into whatever is computed beside them."""
+        await self.scrub(erase_first=True)
+        self.trace.step("flush")
+        size = min(held_tokens + _FLUSH_MARGIN_TOKENS, self.state.traits.context_tokens - 1)
+        filler = [_FILLER_TOKEN + position % 100 for position in range(size)]
+        self.state.replace(self.slot, Content(is_known=False))
+        await self._send_prefill(filler, self.options | {"cache_prompt": False}, pins=True)
+        await self.scrub(erase_first=True)
 
     async def erase(self) -> int:
         async with self.station.call(self.claim):
@@ -219,7 +232,10 @@ class Executor:
                 self.state.replace(self.slot, Content(is_known=False))
                 restored = await self._transfer("restore", snapshot.name)
         except Refused:
-            if self.state.traits.shares_pool is None and pool.is_overfull(self.state):
+            # A restore does not purge idle slots as a prefill would, so the file may be fine.
+            lease.turn.refused_restores += 1
+            may_lack_room = self.state.traits.shares_pool is not False and pool.is_overfull(self.state)
+            if may_lack_room and lease.turn.refused_restores <= _RESTORE_RETRIES:
                 self.state.traits.shares_pool = True
                 raise Displaced from None
         finally:

@@ -47,6 +47,7 @@ class Forwarding:
         self._incoming, self._station, self._lease, self._trace, self._guard = incoming, station, lease, trace, guard
         self._downstream = incoming.downstream
         self.reply = Reply()
+        self.accepted_headers: Mapping[str, str] | None = None  # once the server has begun a stream
         self._token_at = 0.0
 
     async def run(
@@ -72,7 +73,8 @@ class Forwarding:
                     learning.observe_launch(lease.slot, station.state)
                 if response.content_type != "text/event-stream":
                     return await self._read_whole(response)
-                await self._open_stream(response)
+                await self.wait_for_slot()
+                self.accepted_headers = response.headers
                 remainder = await self._relay(response, RunWatch(holds_start=holds_start), is_finite_elsewhere)
         if self.reply.error is not None and PoolOverflow.MESSAGE in self.reply.error:
             station.state.traits.shares_pool = True
@@ -111,7 +113,7 @@ class Forwarding:
         return Remainder(response.headers, body, True, text, is_suspicious)
 
     async def _open_stream(self, response: aiohttp.ClientResponse) -> None:
-        await self.wait_for_slot()
+        """Not before there is something to send, so that until then a failure can have its own status."""
         await self._downstream.open(200, response.headers)
         self._trace.status = 200
 
@@ -128,6 +130,7 @@ class Forwarding:
             async for chunk in response.content.iter_any():
                 for event in splitter.feed(chunk):
                     if (data := sse.data_of(event)) is None:
+                        await self._open_stream(response)
                         await self._downstream.write_comment(event)
                         continue
                     held.events.append(event)
@@ -151,6 +154,7 @@ class Forwarding:
                     if held.check is not None:
                         held.check.cancel()
                         held.check = None
+                    await self._open_stream(response)
                     await self._downstream.write(b"".join(held.events))
                     held.events.clear()
         finally:

@@ -75,7 +75,7 @@ for _route in {dialect.name for dialect in BY_PATH.values()}:
         _histogram.labels(_route)
     for _value in ("answered", "relayed", "upstream_error", "proxy_error", "client_left"):
         requests.labels(_route, _value)
-for _action, _values in (("save", ("done", "failed")), ("restore", ("done", "failed", "useless"))):
+for _action, _results in (("save", ("done", "failed")), ("restore", ("done", "failed", "useless"))):
     transfer_time.labels(_action)
-    for _value in _values:
+    for _value in _results:
         transfers.labels(_action, _value)

@@ -3,7 +3,8 @@
 import contextlib
 
 from policies.contents import Content
-from policies.tokens import Tokens, pack
+from policies.costs import MIN_GAIN_TOKENS
+from policies.tokens import Tokens, common_prefix, pack
 from policies.turns import Lease, Turn
 from proxy import metrics
 from proxy.errors import Displaced, ProxyError
@@ -31,7 +32,7 @@ class Examiner:
 
     async def is_finite_here(self, reply_text: str) -> bool:
         """Once the reply has stopped: asks its own slot, which still holds the state."""
-        await self._station.located(self._lease)
+        await self._station.stopped(self._lease)
         try:
             return await self._ask(self._lease, await self._tokens(reply_text))
         except (Refused, Displaced):
@@ -48,7 +49,7 @@ class Examiner:
                     self._station.state.replace(lease.slot, Content(is_known=False))
                 is_finite = await self._ask(lease, tokens)
                 if not is_finite:
-                    await Executor(self._station, lease, turn.scope, self._trace).scrub(erase_first=True)
+                    await Executor(self._station, lease, turn.scope, self._trace).flush(len(tokens))
                 return is_finite
         except (ServerError, Displaced, ProxyError):
             return True
@@ -58,24 +59,20 @@ class Examiner:
         station, lease, state = self._station, self._lease, self._station.state
         metrics.non_finite.labels("confirmed").inc()
         log.error("non-finite logits", upstream=self._connection.label, slot=self._trace.slot, request=self._trace.id)
-        await station.located(lease)
-        lease.outcome = None
+        await station.stopped(lease)
         turn = lease.turn
+        held_tokens = turn.size_tokens + (lease.outcome.reply_tokens if lease.outcome else 0)
+        lease.outcome = None
         scope = turn.scope.within(state.traits.namespace)
-        sources = {
-            match.snapshot
-            for match in state.catalog.matches(scope, turn.tokens or pack(), rewinds=True)
-            if match.reusable_tokens >= min(32, len(match.snapshot.tokens))
-        }
-        own = {
-            s for s in state.catalog.in_scope(scope) if turn.conversation and s.conversation_id == turn.conversation.id
-        }
-        for snapshot in sources | own:
-            self._connection.store.drop(snapshot)
+        own_id = turn.conversation.id if turn.conversation else None
+        for snapshot in list(state.catalog.in_scope(scope)):
+            is_source = common_prefix(snapshot.tokens, turn.tokens or pack()) >= MIN_GAIN_TOKENS
+            if is_source or snapshot.conversation_id == own_id:
+                self._connection.store.drop(snapshot)
         if lease.slot is not None:
             state.replace(lease.slot, Content(is_known=False))
         with contextlib.suppress(Displaced, Refused):
-            await self._executor.scrub(erase_first=True)
+            await self._executor.flush(held_tokens)
             async with station.call(lease):
                 is_sound = await passes_canary(self._connection.llama, self._executor.slot.id)
             if not is_sound:

@@ -181,6 +181,11 @@ class Station:
     async def located(self, claim: Claim) -> None:
         await self.until(lambda: not self._table.is_floating(claim))
 
+    async def stopped(self, claim: Claim) -> None:
+        """Returns once the server has stopped working on the claim's last call, even a cancelled one."""
+        await self.located(claim)
+        await self.until(lambda: claim.slot is None or claim.slot.unsure_from is None)
+
     def settle(self) -> None:
         """Call after any change of state."""
         if self.closed is not None:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -118,3 +119,17 @@ def test_a_client_that_hangs_up_leaves_the_queue_and_frees_its_slot(rig):
         wait_until(lambda: proxy.metric("usher_requests_total", result="client_left") == 1)
         assert proxy.metric("usher_queued_requests") == 0
     wait_until(lambda: proxy.metric("usher_requests_total", result="client_left") == 2)
+
+
+def test_a_kill_during_the_servers_own_prefill_is_retried(rig):
+    site = Site(rig, slots=1)
+    family = {"session-id": "one-family"}
+    home = site.home_of(family)
+    body = {"prompt": "the " * 7000, "n_predict": 4, "stream": True}
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(site.balancer.post, "/completion", body, headers=family)
+        wait_until(lambda: site.servers[home].counter("requests_processing"))
+        time.sleep(0.5)
+        site.servers[home].kill()
+        assert reply.result().headers["X-Sidecar"] != home
+        assert '"stop":true' in reply.result().text

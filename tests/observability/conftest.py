@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 @pytest.fixture
 def program():
     def find(name):
-        return shutil.which(name) or pytest.fail(f"{name} is missing: install .ci/packages-observability.txt")
+        return shutil.which(name) or pytest.fail(f"{name} is missing: install .ci/packages.txt")
 
     return find
 

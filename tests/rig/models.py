@@ -4,11 +4,13 @@ dense   Llama architecture: its KV cache can be cut anywhere.
 hybrid  Qwen3.5 architecture (Gated DeltaNet and attention): rolls back only to a checkpoint.
 swa     Gemma 3 architecture (sliding window): likewise.
 nan     `dense`, but the token POISON has a NaN embedding, so a prompt with it gives non-finite logits.
+caller  `dense`, but it opens a tool call at once, and stops after it.
 X-lora  A LoRA adapter for model X.
 smol    SmolLM2 with its real weights.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 import gguf
@@ -18,7 +20,7 @@ from filelock import FileLock
 from proxy.commands.local.smol import HEAD, smol_model, start_model, vocabulary, write_model
 from proxy.folders import cache_dir
 
-ARCHITECTURES = {"dense": "llama", "nan": "llama", "hybrid": "qwen35", "swa": "gemma3"}
+ARCHITECTURES = {"dense": "llama", "nan": "llama", "caller": "llama", "hybrid": "qwen35", "swa": "gemma3"}
 POISON = "<empty_output>"
 WIDTH, FFN, HEADS, KV_HEADS, LAYERS = 256, 768, 4, 2, 6
 
@@ -88,7 +90,11 @@ def random_model(path: Path) -> None:
         tensors = hybrid_tensors(out, tokens)
     if path.stem == "nan":
         tensors["token_embd.weight"][tokens.index(POISON)] = np.nan
-    write_model(path, out, tensors)
+    if path.stem == "caller":
+        chain = ["Ċ", "<", "tool", "_", "call", ">", "<|im_end|>"]
+        for before, after in pairwise(map(tokens.index, chain)):
+            tensors["output.weight"][after] = 10 * tensors["token_embd.weight"][before]
+    write_model(path, out, tensors, f32="conv1d")
 
 
 def hybrid_tensors(out: gguf.GGUFWriter, tokens: list[str]) -> dict[str, np.ndarray]:

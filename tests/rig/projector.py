@@ -41,5 +41,5 @@ def write_projector(path: Path) -> Path:
         f"v.{norm}.{kind}": (INNER,) for norm in ("blk.0.ln1", "blk.0.ln2", "post_ln") for kind in ("weight", "bias")
     }
     rng = np.random.default_rng(0)
-    write_model(path, out, {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()})
+    write_model(path, out, {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}, f32="position_embd")
     return path

@@ -81,7 +81,7 @@ def ask(endpoint, body, headers=None):
     return Answer(body, response.headers, choice["message"]["content"], logprobs, reply["timings"])
 
 
-def assert_same_as_cold(server, model, *answers):
+def assert_same_as_cold(server, model, *answers, slack=1):
     """Overwrites the server's slots, so it comes last in a test."""
     for answer in answers:
         cold = ask(server, answer.body | {"cache_prompt": False})
@@ -91,7 +91,7 @@ def assert_same_as_cold(server, model, *answers):
         assert len(common) >= 4
         expected = {token: cold.logprobs[token] for token in common}
         got = {token: answer.logprobs[token] for token in common}
-        assert got == pytest.approx(expected, abs=_TOLERANCE[model]), (got, expected)
+        assert got == pytest.approx(expected, abs=slack * _TOLERANCE[model]), (got, expected)
 
 
 @dataclass
@@ -149,7 +149,8 @@ class Stream:
         self.last = None
 
     def read(self, tokens=None):
-        for self.last in self.events:
+        for event in self.events:
+            self.last = event
             piece = "".join(choice["delta"].get("content") or "" for choice in self.last.get("choices", ()))
             self.text += piece
             if piece and tokens is not None and (tokens := tokens - 1) == 0:

@@ -67,9 +67,12 @@ def start_model(name: str, arch: str, shape: tuple[int, ...], context: int) -> g
     return out
 
 
-def write_model(path: Path, out: gguf.GGUFWriter, tensors: dict[str, NDArray[np.floating]]) -> None:
+def write_model(
+    path: Path, out: gguf.GGUFWriter, tensors: dict[str, NDArray[np.floating]], *, f32: str | None = None
+) -> None:
+    """Matrices are stored in 16 bits, but for those with `f32` in their name."""
     for name, values in tensors.items():
-        keep_f32 = values.ndim == 1 or "conv1d" in name
+        keep_f32 = values.ndim == 1 or (f32 is not None and f32 in name)
         out.add_tensor(name, values.astype(np.float32 if keep_f32 else np.float16))
     partial = path.with_suffix(".partial")
     out.write_header_to_file(partial)

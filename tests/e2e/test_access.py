@@ -1,0 +1,48 @@
+"""API keys are the server's to judge, and snapshots are the proxy's alone."""
+
+import pytest
+
+from tests.rig.talk import CHAT, talk
+
+
+def key(name):
+    return {"Authorization": f"Bearer {name}"}
+
+
+@pytest.mark.parametrize("own_key", [("--upstream-api-key", "admin"), ()], ids=["own-key", "no-own-key"])
+def test_a_bad_key_gets_the_servers_401_and_causes_no_work(rig, own_key):
+    server, proxy = rig.pair("dense", "--api-key", "admin,alice,bob", proxy_flags=own_key)
+    server.headers = key("admin")
+    alice = talk("shared", 200)
+    alice.headers = key("alice")
+    alice.send(proxy)
+    before, slots = server.prefilled(), proxy.get("/usher/status", headers=key("alice")).json()["upstreams"]
+    for headers in ({}, key("wrong")):
+        expected = server.post(CHAT, alice.body(), headers=headers)
+        for path in (CHAT, "/v1/messages", "/completion", "/slots/0?action=erase", "/tokenize", "/lora-adapters"):
+            response = proxy.post(path, talk("intruder", 200).body(stream=True), headers=headers)
+            assert (response.status_code, response.json()) == (401, expected.json()), path
+        assert proxy.get("/slots", headers=headers).status_code == 401
+        assert proxy.get("/usher/status", headers=headers).status_code == 401
+    assert server.prefilled() == before
+    assert proxy.get("/usher/status", headers={"X-Api-Key": "bob"}).json()["upstreams"] == slots
+
+    for name, expected_reuse in (("bob", False), ("alice", True)):
+        sibling = talk("shared", 200)
+        sibling.headers, sibling.messages[0]["content"] = key(name), "another task"
+        _, prefilled = sibling.cost(proxy, server)
+        assert (prefilled < 100) is expected_reuse
+    assert "alice" not in proxy.log.read_text()
+
+
+def test_clients_cannot_reach_the_proxys_snapshots(rig):
+    _, proxy = rig.pair("dense")
+    talk("agent", 200).send(proxy)
+    snapshot = next(rig.slot_dir.glob("usher-*.bin")).name
+    for name in (snapshot, snapshot.upper(), "usher-index.sqlite"):
+        for path in ("/slots/0?action=restore", "/slots/0?action=save", "/%73lots/0?action=save"):
+            assert proxy.post(path, {"filename": name}).status_code == 403
+    assert proxy.post("/slots/0x?action=restore", {"filename": snapshot}).status_code == 400
+    assert proxy.post("/slots/0?action=save", files={"filename": (None, snapshot)}).status_code == 400
+    assert proxy.post("/slots/0?action=save", {"filename": "mine.bin"}).ok
+    assert proxy.post("/slots/1?action=erase").ok

@@ -1,0 +1,46 @@
+"""Every cache miss has a cause."""
+
+from tests.rig.talk import Talk, talk, tool, words
+
+
+def test_each_change_to_a_conversation_is_named_with_its_place_and_cost(rig):
+    _, proxy = rig.pair("dense", proxy_flags=["--show-prompt-text"])
+    tools = [tool("read"), tool("write")]
+    agent = talk("agent", 100, session="s", tools=tools).say(words(40, 1)).say(words(40, 2))
+
+    def miss():
+        answer = agent.send(proxy)
+        found = proxy.last_request()["miss"]
+        assert found is None or (0 < found["tokens"] <= answer.prompt_tokens and found["seconds"] > 0)
+        return found
+
+    assert miss()["cause"] == "new-conversation"
+    agent.use_tool(words(40, 3), thoughts="let me think")
+    assert miss() is None
+    agent.say("thanks")
+    assert (found := miss())["cause"] == "thoughts-dropped" and found["message"] == 6
+    agent.messages[2]["content"] = "an edit"
+    found = miss()
+    assert (found["cause"], found["message"]) == ("message-edited", 3)
+    assert found["text"]["before"].endswith("user\n") and found["text"]["now"].startswith("an edit")
+    tools.reverse()
+    assert miss()["cause"] == "tools-reordered"
+    tools.append(tool("list"))
+    assert miss()["cause"] == "tools-changed"
+    agent.system += " Today is Friday."
+    found = miss()
+    assert found["cause"] == "system-prompt-changed" and 100 <= found["at_token"] <= 106
+    assert proxy.metric("usher_cache_miss_tokens_total", cause="system-prompt-changed") == found["tokens"]
+    assert "Friday" not in proxy.log.read_text()
+
+
+def test_an_eviction_and_a_missing_checkpoint_are_named(rig):
+    proxy = rig.proxy(rig.server("hybrid", "-np", "1", "--cache-ram", "0", "--ctx-checkpoints", "0"))
+    agent = talk("agent", 100)
+    agent.send(proxy)
+    agent.say("next").send(proxy)
+    assert proxy.last_request()["miss"]["cause"] == "no-checkpoint"
+    Talk("other").say("hi").send(proxy)
+    agent.say("again").send(proxy)
+    assert proxy.last_request()["miss"]["cause"] == "evicted"
+    assert "text" not in proxy.last_request()["miss"]

@@ -1,0 +1,123 @@
+"""A 200 full of garbage becomes a retry or a clear error."""
+
+import orjson
+import psutil
+import pytest
+
+from tests.rig.models import POISON, model_path
+from tests.rig.talk import CHAT, Stream, eventually, talk, words
+from tests.rig.tap import Tap
+
+
+def poisoned(call):
+    """Makes the real server produce NaN for this call."""
+    body = call.body
+    if "messages" in body:
+        body["messages"][-1]["content"] += POISON
+    else:
+        body["prompt"] = POISON
+    call.raw = orjson.dumps(body)
+
+
+def is_logit_check(call):
+    return call.body.get("response_fields") == ["completion_probabilities"]
+
+
+def test_a_prompt_that_always_gives_nan_fails_alone(rig):
+    """Without flash attention, a NaN left in a freed cache cell spoils every later prompt."""
+    server, proxy = rig.pair("nan", "-fa", "off")
+    bystander, victim = talk("bystander", 100), talk("victim", 100)
+    expected = bystander.send(proxy).text
+    victim.send(proxy)
+    victim.say(f"read {POISON}")
+    before = server.decode_calls()
+    streamed = Stream(proxy, victim, max_tokens=5000).read()
+    assert (streamed.text, streamed.last["error"]["code"]) == ("", "non_finite_logits")
+    assert server.decode_calls() - before < 300
+    cold = talk(f"{POISON} first", 100)
+    for path, body in (
+        (CHAT, victim.body(max_tokens=12)),
+        (CHAT, cold.body()),
+        ("/completion", {"prompt": POISON, "n_predict": 12}),
+    ):
+        response = proxy.post(path, body)
+        assert (response.status_code, response.json()["error"]["code"]) == (502, "non_finite_logits")
+    assert proxy.metric("usher_retries_total", cause="non_finite") == 4
+    assert (
+        proxy.metric("usher_non_finite_checks_total", result="confirmed") == len(proxy.events("non-finite logits")) == 8
+    )
+    assert proxy.get("/usher/ready").ok
+    assert (bystander.send(proxy).text, proxy.last_request()["reason"]) == (expected, "warm")
+    assert proxy.metric("usher_snapshots") <= 2  # the bystander's
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_passing_fault_is_retried_before_anything_reaches_the_client(rig, stream):
+    faults = [lambda call: CHAT in call.target, is_logit_check]
+
+    async def fail_once(call):
+        if faults and faults[0](call):
+            faults.pop(0)
+            poisoned(call)
+
+    server = rig.server("nan", *rig.recommended)
+    with Tap(server) as tap:
+        tap.hook = fail_once
+        proxy = rig.proxy(tap)
+        agent = talk("agent", 100)
+        assert agent.send(proxy, stream=stream, max_tokens=80).text == agent.send(server, max_tokens=80).text
+        assert not faults and proxy.metric("usher_retries_total", cause="non_finite") == 1
+
+
+def test_garbage_after_sound_text_ends_the_stream_within_300_tokens(rig):
+    """The grammar makes the model itself emit the token that poisons it."""
+    server, proxy = rig.pair("nan", "--special")
+    grammar = 'root ::= " hello there" <[16]> [^#]*'
+    assert server.post("/tokenize", {"content": POISON}).json()["tokens"] == [16]
+    stream = Stream(proxy, talk("agent", 50), grammar=grammar, max_tokens=5000).read()
+    assert stream.text.startswith("hello there") and len(stream.text) < 300
+    assert stream.last["error"]["code"] == "non_finite_logits"
+    assert talk("next", 50).send(proxy).text
+
+
+@pytest.mark.parametrize("start", ["", "Result: "])
+@pytest.mark.parametrize("slots", ["1", "2"])
+def test_a_legitimate_run_is_no_error(rig, start, slots):
+    _, proxy = rig.pair("nan", "-np", slots)
+    options = {"grammar": f'root ::= "{start}" "0"{{260}}', "max_tokens": 400}
+    assert talk("a", 20).send(proxy, stream=True, **options).text == start + "0" * 260
+    assert proxy.metric("usher_non_finite_checks_total", result="finite") > 0
+    assert not proxy.events("non-finite logits")
+
+
+def test_a_server_that_fails_the_canary_is_not_ready_until_it_passes(rig):
+    async def fail_always(call):
+        if CHAT in call.target or is_logit_check(call):
+            poisoned(call)
+
+    with Tap(rig.server("nan", *rig.recommended)) as tap:
+        proxy = rig.proxy(tap)
+        tap.hook = fail_always
+        response = proxy.post(CHAT, talk("a", 50).body(max_tokens=12))
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "upstream_faulty")
+        assert proxy.get("/usher/ready").status_code == 503
+        tap.hook = None
+        eventually(lambda: proxy.get("/usher/ready").ok)
+        assert talk("a", 50).send(proxy).text
+
+
+def test_a_started_server_that_fails_the_canary_is_restarted(rig):
+    """Overwriting the mapped weights with NaN makes every prompt fail until the file is put back and reloaded."""
+    path, sound = rig.folder / "model.gguf", model_path("dense").read_bytes()
+    path.write_bytes(sound)
+    proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *rig.server_command(None, "-m", path))
+    (first,) = psutil.Process(proxy.process.pid).children()
+    with path.open("r+b") as file:
+        file.seek(-100_000, 2)
+        file.write(b"\xff" * 100_000)
+    (rig.folder / "sound.gguf").write_bytes(sound)
+    (rig.folder / "sound.gguf").replace(path)
+    assert proxy.post(CHAT, talk("a", 50).body(max_tokens=12)).status_code in (502, 503)
+    eventually(lambda: proxy.get("/usher/ready").ok)
+    assert psutil.Process(proxy.process.pid).children() != [first]
+    assert talk("a", 50).say(words(3, 0)).send(proxy).text

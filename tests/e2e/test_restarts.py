@@ -1,0 +1,143 @@
+"""Snapshots on disk: they outlive the proxy and the server, stay within bounds, and fail only into a prefill."""
+
+import shutil
+import stat
+
+import orjson
+import pytest
+
+from proxy.store import MAX_UNSEEN_FILES
+from tests.rig.models import model_path
+from tests.rig.talk import assert_same_as_cold, eventually, talk, words
+from tests.rig.tap import Tap
+
+
+def snapshot_files(rig):
+    return sorted(rig.slot_dir.glob("usher-*.bin"))
+
+
+def test_a_conversation_is_warm_after_a_restart_of_the_proxy_the_server_or_both(rig):
+    server, proxy = rig.pair("hybrid")
+    agent = talk("agent", 2500)
+    agent.send(proxy)
+    agent.say(words(450, "grown")).send(proxy)
+
+    def next_turn(counted_from):
+        answer = agent.say(words(20, len(agent.messages))).send(proxy)
+        assert answer.prompt_tokens > 3000
+        assert server.prefilled() - counted_from < 300
+        return answer
+
+    proxy.stop()
+    server.kill()
+    server.start()
+    proxy.start()
+    next_turn(0)
+    before = server.prefilled()
+    proxy.kill()
+    proxy.start()
+    next_turn(before)
+    server.kill()
+    server.start()
+    assert_same_as_cold(server, "hybrid", next_turn(0))
+    assert {stat.S_IMODE(path.stat().st_mode) for path in rig.slot_dir.iterdir()} == {0o600}
+
+
+def test_a_quiet_moment_saves_what_a_crash_would_lose(rig):
+    server, proxy = rig.pair("hybrid")
+    agent = talk("agent", 100)
+    agent.send(proxy)
+    agent.say(words(600, "grown")).send(proxy)
+    eventually(
+        lambda: any("save" in step for chore in proxy.status()["chores"] if chore["result"] for step in chore["steps"])
+    )
+    eventually(lambda: all(stat.S_IMODE(path.stat().st_mode) == 0o600 for path in snapshot_files(rig)))
+    for service in (proxy, server):
+        service.kill()
+    for service in (server, proxy):
+        service.start()
+    assert agent.say("next").send(proxy).timings["cache_n"] > 700
+
+
+@pytest.mark.parametrize("change", ["weights", "template", "layout"])
+def test_a_snapshot_is_never_used_with_another_model(rig, change):
+    path = shutil.copy(model_path("dense"), rig.folder / "model.gguf")
+    server, proxy = rig.pair(None, "-m", path)
+    agent = talk("agent", 300)
+    agent.send(proxy)
+    server.kill()
+    if change == "weights":  # the same name and shape, as a fine-tune has
+        with path.open("r+b") as file:
+            file.seek(-200_000, 2)
+            file.write(bytes(200_000))
+    server.command += {"weights": [], "template": ["--chat-template", "chatml"], "layout": ["-ctk", "q8_0"]}[change]
+    server.start()
+    answer = agent.say("next").send(proxy)
+    assert not any("restore" in step for step in proxy.last_request()["steps"])
+    assert proxy.last_request()["miss"]["cause"] == "server-restarted"
+    assert_same_as_cold(server, "dense", answer)
+
+
+@pytest.mark.parametrize("sees_files", [True, False])
+def test_a_missing_cut_or_foreign_file_costs_a_prefill_and_nothing_else(rig, sees_files):
+    server = rig.server("hybrid", "-np", "1", *rig.recommended)
+    proxy = rig.proxy(server, *(["--slot-dir", rig.slot_dir] if sees_files else []))
+    damages = [
+        lambda path: path.unlink(),
+        lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
+        lambda path: path.write_bytes(b"someone else's"),
+    ]
+    if not sees_files:
+        del damages[1]  # a cut file can abort the server, and only --slot-dir lets the proxy see that it is cut
+    answers = []
+    for number, damage in enumerate(damages):
+        agent = talk(f"agent {number}", 150)
+        agent.send(proxy)
+        talk("other", 20).send(proxy)
+        for path in snapshot_files(rig):
+            damage(path)
+        answers.append(agent.say("next").send(proxy))
+        assert proxy.last_request()["miss"]["cause"] == "restore-failed"
+    assert any(path.read_bytes() == b"someone else's" for path in snapshot_files(rig)) or not sees_files
+    assert_same_as_cold(server, "hybrid", *answers)
+
+
+def test_a_full_disk_costs_a_prefill_and_nothing_else(rig):
+    async def fill_disk(call):
+        if "action=save" in call.target:
+            (rig.slot_dir / call.body["filename"]).symlink_to("/dev/full")
+
+    server = rig.server("dense", "-np", "1", *rig.recommended)
+    with Tap(server) as tap:
+        proxy = rig.proxy(tap, "--slot-dir", rig.slot_dir)
+        tap.hook = fill_disk
+        agent = talk("agent", 200)
+        agent.send(proxy)
+        talk("other", 200).send(proxy)
+        answer = agent.say("next").send(proxy)
+        assert len(proxy.events("save failed")) == 1
+        eventually(lambda: not snapshot_files(rig))
+    assert_same_as_cold(server, "dense", answer)
+
+
+def test_the_disk_is_bounded_and_only_own_files_are_deleted(rig):
+    theirs = [rig.slot_dir / name for name in ("mine.bin", "usher-not-yours.bin")]
+    for path in theirs:
+        path.write_text("keep")
+    _, proxy = rig.pair("dense", proxy_flags=["--slot-dir-size", "2MB"])
+    for number in range(6):
+        talk(f"agent {number}", 200).send(proxy)
+    assert proxy.metric("usher_transfers_total", action="save", result="done") >= 6
+    proxy.stop()
+    assert 500_000 < sum(path.stat().st_size for path in snapshot_files(rig)) <= 2_000_000
+    assert [path.read_text() for path in theirs] == ["keep", "keep"]
+
+
+@pytest.mark.extended
+def test_without_slot_dir_the_file_names_are_bounded(rig):
+    proxy = rig.proxy(rig.server("dense", *rig.recommended))
+    for number in range(MAX_UNSEEN_FILES + 10):
+        talk(f"agent {number}", 100).send(proxy)
+    assert proxy.metric("usher_transfers_total", action="save", result="done") > MAX_UNSEEN_FILES + 1
+    assert len(snapshot_files(rig)) == MAX_UNSEEN_FILES + 1  # and one to probe with
+    assert orjson.loads(proxy.get("/usher/status").content)["snapshots"]["persistent"] is False

@@ -1,0 +1,56 @@
+"""Several servers behind one proxy."""
+
+import pytest
+
+from proxy.commands.bench.measure import run_workload
+from proxy.commands.bench.workloads import swarm
+from tests.rig.talk import Stream, eventually, talk, together
+
+
+def fleet(rig, models, *flags):
+    servers = [rig.server(model, *rig.recommended, *flags) for model in models]
+    proxy = rig.proxy(servers[0], "--upstream", servers[1].url, "--slot-dir", rig.slot_dir)
+    eventually(lambda: all(upstream["models"] for upstream in proxy.status()["upstreams"]))
+    return servers, proxy
+
+
+@pytest.mark.extended
+def test_a_swarm_uses_both_servers_and_stays_near_its_floor(rig):
+    servers, proxy = fleet(rig, ["hybrid", "hybrid"])
+    result = run_workload(swarm(), proxy.url, *(server.url for server in servers))
+    print("prefilled / floor:", result.over_floor, result.prefilled_by_server)
+    assert not result.failures and min(result.prefilled_by_server) > result.prefilled / 5
+    assert result.over_floor <= 1.5
+
+
+def test_a_request_goes_to_a_server_that_has_its_model(rig):
+    servers, proxy = fleet(rig, ["dense", "hybrid"])
+    names = [server.get("/v1/models").json()["data"][0]["id"] for server in servers]
+    assert [model["id"] for model in proxy.get("/v1/models").json()["data"]] == names
+    for server, name in zip(servers, names, strict=True):
+        talk("same", 100, model=name).send(proxy)
+        assert (proxy.last_request()["upstream"], proxy.last_request()["reused_tokens"]) == (server.url, 0)
+
+
+def test_a_dead_server_fails_nothing_that_had_not_begun_and_rejoins(rig):
+    servers, proxy = fleet(rig, ["dense", "dense"], "-np", "1")
+    agent = talk("agent", 100)
+    agent.send(proxy)
+    home = next(server for server in servers if server.url == proxy.last_request()["upstream"])
+    agent.say("next").send(proxy)
+    assert proxy.last_request()["upstream"] == home.url
+
+    def kill_home():
+        eventually(lambda: proxy.metric("usher_queued_requests", upstream=home.url) == 1)
+        home.kill()
+
+    blocker = talk("agent", 100)
+    blocker.messages[0]["content"] = "a sibling, which goes where its prefix is"
+    with Stream(proxy, blocker).read(1):
+        assert together(lambda: agent.say("again").send(proxy, stream=True), kill_home)[0].text
+    assert proxy.get("/usher/ready").ok
+    home.start()
+    eventually(lambda: all(upstream["models"] for upstream in proxy.status()["upstreams"]))
+    with Stream(proxy, agent.say("busy")).read(1):
+        talk("newcomer", 100).send(proxy)
+        assert proxy.last_request()["upstream"] == home.url

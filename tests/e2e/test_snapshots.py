@@ -1,0 +1,130 @@
+"""Shared prefixes and evicted conversations start from snapshots, and answer as a cold run does."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from proxy.commands.bench.measure import run_workload
+from proxy.commands.bench.workloads import swarm
+from tests.rig.models import model_path
+from tests.rig.talk import Talk, assert_same_as_cold, talk, together, tool, words
+from tests.rig.tap import Tap
+
+THINKING = ("--chat-template-file", Path(__file__).parents[1] / "rig" / "thinking.jinja")
+MODELS = [("dense", ()), ("hybrid", ()), ("swa", ("--swa-full",))]
+
+
+@pytest.mark.parametrize(("model", "flags"), MODELS, ids=[name for name, _ in MODELS])
+def test_siblings_and_later_conversations_prefill_a_shared_prefix_once(rig, model, flags):
+    server, proxy = rig.pair(model, *flags)
+    tools = [tool("read", words(300, "read"))]
+    agents = [Talk("work", options={"tools": [*tools, tool(f"own{n}", words(20, n))]}).say("go") for n in range(4)]
+    before = server.prefilled()
+    answers = together(*(lambda agent=agent: agent.send(proxy) for agent in agents[:3]))
+    answers.append(agents[3].send(proxy))
+    assert len({answer.slot for answer in answers}) == 4
+    own_tokens = 150
+    assert server.prefilled() - before < answers[0].prompt_tokens + 3 * own_tokens
+    assert_same_as_cold(server, model, *answers[1:])
+
+
+@pytest.mark.parametrize(("model", "flags"), [*MODELS, ("hybrid", THINKING)], ids=["dense", "hybrid", "swa", "tags"])
+def test_an_evicted_conversation_is_restored_also_after_an_edit_or_dropped_thoughts(rig, model, flags):
+    server, proxy = rig.pair(model, "-np", "1", *flags)
+    agent, answers = talk("agent", 300), []
+    agent.send(proxy)
+    agent.say(words(100, "second")).send(proxy)
+
+    def after_eviction(new_tokens):
+        before = server.prefilled()
+        other = talk(f"other {len(answers)}", 80).send(proxy)
+        answers.append(agent.send(proxy))
+        assert server.prefilled() - before - other.prompt_tokens <= new_tokens + 45
+
+    agent.say(words(100, "third"))
+    after_eviction(116)
+    agent.messages[-1]["content"] = words(100, "edited")
+    after_eviction(116)
+    agent.use_tool(words(60, "result"), thoughts=words(40, "thoughts"))
+    after_eviction(160)
+    agent.say("thanks")
+    after_eviction(130)
+    assert proxy.metric("usher_transfers_total", action="restore", result="done") == 4
+    assert_same_as_cold(server, model, *answers[1:])
+
+
+def test_restores_stop_where_they_do_not_pay(rig):
+    server, proxy = rig.pair("swa", "-np", "1")
+    agents = [talk(name, 400) for name in "ab"]
+    answers = [agent.say(words(80, turn)).send(proxy) for turn in range(3) for agent in agents]
+    useless = proxy.metric("usher_transfers_total", action="restore", result="useless")
+    advice = [advice["flags"] for advice in proxy.station()["advice"]]
+    if rig.build == "b9222":  # the one build that reuses a restored window
+        assert "--swa-full" not in advice and answers[-1].timings["cache_n"] > 400
+    else:
+        assert "--swa-full" in advice and useless <= 3
+    assert_same_as_cold(server, "swa", answers[-1])
+
+
+@pytest.mark.parametrize(("model", "flags"), MODELS, ids=[name for name, _ in MODELS])
+def test_no_state_crosses_a_change_of_lora(rig, model, flags):
+    server, proxy = rig.pair(model, "-np", "2", *flags, "--lora", model_path(f"{model}-lora"))
+    agent = talk("agent", 150)
+    scaled = agent.send(proxy, lora=[{"id": 0, "scale": 0.2}])
+    default = agent.send(proxy)
+    sibling = Talk(agent.system).say("other task").send(proxy, lora=[{"id": 0, "scale": 0.2}])
+    assert sibling.timings["cache_n"] > 100
+    assert default.logprobs != pytest.approx(scaled.logprobs, abs=0.3)
+    assert_same_as_cold(server, model, scaled, sibling, default, slack=2)  # the adapter amplifies rounding
+    agent.send(proxy)
+    assert proxy.post("/lora-adapters", [{"id": 0, "scale": 0.0}]).ok
+    switched_off = agent.send(proxy)
+    assert switched_off.logprobs != pytest.approx(default.logprobs, abs=0.3)
+    assert_same_as_cold(server, model, switched_off)
+
+
+@pytest.mark.parametrize(("model", "flags"), MODELS, ids=[name for name, _ in MODELS])
+def test_a_restore_beside_a_draft_model_gives_the_same_answer(rig, model, flags):
+    draft = ["-md", model_path(model), "--spec-type", "draft-simple", "-td", "1"]
+    server, proxy = rig.pair(model, "-np", "1", *flags, *draft)
+    first, second = talk("a", 300), talk("b", 100)
+    first.send(proxy, max_tokens=1)
+    second.send(proxy, max_tokens=1)
+    answer = first.say("more").send(proxy)
+    assert server.get("/slots").json()[0]["speculative"]
+    assert any(step.startswith("restore") for step in proxy.last_request()["steps"])
+    assert_same_as_cold(server, model, answer)
+
+
+def test_one_slow_restore_is_the_last(rig):
+    async def slow_restores(call):
+        await asyncio.sleep(2 if "action=restore" in call.target else 0)
+
+    with Tap(rig.server("dense", "-np", "1", *rig.recommended)) as tap:
+        tap.hook = slow_restores
+        proxy = rig.proxy(tap)
+        agents = [talk(name, 200) for name in "ab"]
+        for turn in range(3):
+            for agent in agents:
+                agent.say(words(10, turn)).send(proxy)
+        assert len(tap.seen("action=restore")) == 1
+        assert len(proxy.events("restores are slow")) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "options", "limit"),
+    [
+        ("hybrid", (), {}, 1.05),
+        pytest.param("dense", ("-np", "4"), {}, 1.05, marks=pytest.mark.extended),
+        pytest.param("hybrid", (), {"headers": False}, 1.10, marks=pytest.mark.extended),
+        pytest.param("hybrid", ("-c", "6144"), {}, 1.10, marks=pytest.mark.extended),
+        pytest.param("hybrid", THINKING, {}, 1.10, marks=pytest.mark.extended),
+    ],
+    ids=["shared-pool", "divided-pool", "no-headers", "small-pool", "thinking-tags"],
+)
+def test_a_swarm_prefills_close_to_its_floor(rig, model, flags, options, limit):
+    server, proxy = rig.pair(model, *flags)
+    result = run_workload(swarm(**options), proxy.url, server.url)
+    assert not result.failures
+    assert result.over_floor <= limit

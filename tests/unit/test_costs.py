@@ -1,0 +1,40 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from policies.costs import Costs
+from policies.tokens import common_prefix, pack
+
+
+def costs_of_a_gpu():
+    costs = Costs()
+    costs.observe_prefill(2000, 1.0)
+    costs.restore.observe(20_000, 0.5, now=0)
+    return costs
+
+
+def test_a_restore_must_save_more_time_than_it_takes():
+    assert costs_of_a_gpu().restore_pays(20_000, 2000, now=1)
+    assert not costs_of_a_gpu().restore_pays(20_000, 500, now=1)
+
+
+def test_a_slow_restore_is_believed_at_once_and_forgiven_later():
+    costs = costs_of_a_gpu()
+    costs.restore.observe(20_000, 40, now=10)
+    assert not costs.restore_pays(20_000, 20_000, now=11)
+    assert costs.restore_pays(20_000, 20_000, now=2000)
+
+
+def test_lost_draft_acceptance_counts_against_a_restore_until_it_is_seen_to_survive():
+    costs = costs_of_a_gpu()
+    costs.observe_reply(400, 4.0, accepted_drafts=300, restored=False)
+    assert not costs.restore_pays(20_000, 20_000, now=1)
+    assert costs.restore_pays(200_000, 200_000, now=1)
+    costs.observe_reply(400, 4.0, accepted_drafts=300, restored=True)
+    assert costs.restore_pays(20_000, 20_000, now=1)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, 3000), st.lists(st.integers(2, 9), max_size=80), st.integers(0, 80))
+def test_common_prefix(length, tail, other_length):
+    shared = list(range(length))
+    assert common_prefix(pack(shared + tail), pack(shared + [1] * other_length)) == length

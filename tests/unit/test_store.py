@@ -1,0 +1,63 @@
+"""What a release stored opens in every later one. Add a case for each new format; never change an old one."""
+
+import os
+import sqlite3
+
+from proxy.index import FILE_NAME
+from proxy.store import Shelf, Store
+
+FORMAT_1 = """
+CREATE TABLE models (namespace TEXT PRIMARY KEY, identity TEXT NOT NULL, canary BLOB NOT NULL);
+CREATE TABLE snapshots (
+    name TEXT PRIMARY KEY, scope TEXT, kind TEXT, tokens BLOB,
+    held_tokens INTEGER, size_bytes INTEGER, modified_ns INTEGER, used_at REAL
+);
+INSERT INTO models VALUES ('space', 'identity', '[[7,-1.5],[9,-2.0]]');
+INSERT INTO snapshots VALUES ('usher-a.bin', 'space//', 'shared', x'0100000000010000', 2, 5, 1000000000, 3.0);
+INSERT INTO snapshots (name) VALUES ('usher-unfinished.bin');
+PRAGMA user_version = 1;
+"""
+
+
+def write_index(folder, script):
+    database = sqlite3.connect(folder / FILE_NAME)
+    database.executescript(script)
+    database.close()
+
+
+async def opened(folder):
+    store = Store(folder, 1000)
+    await store.open()
+    return store
+
+
+async def test_format_1_opens_and_a_save_cut_by_a_crash_is_removed(tmp_path):
+    write_index(tmp_path, FORMAT_1)
+    for name in ("usher-a.bin", "usher-unfinished.bin"):
+        (tmp_path / name).write_text("state")
+        os.utime(tmp_path / name, ns=(10**9, 10**9))
+    store = await opened(tmp_path)
+    assert await store.namespace("identity", {7: -1.51, 9: -2.0}) == "space"
+    assert await store.namespace("identity", {7: -1.0, 9: -2.0}) != "space"
+    (snapshot,) = store.catalog.in_scope("space//")
+    assert (snapshot.tokens.tolist(), snapshot.kind, snapshot.held_tokens) == ([1, 256], "shared", 2)
+    await store.close()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["usher-a.bin", FILE_NAME]
+
+
+async def test_a_newer_format_is_left_as_it_is(tmp_path):
+    write_index(tmp_path, "CREATE TABLE future (x); PRAGMA user_version = 99;")
+    before = (tmp_path / FILE_NAME).read_bytes()
+    store = await opened(tmp_path)
+    assert not store.is_persistent and await store.reserve(Shelf("usher-x-", is_visible=True), 10)
+    await store.close()
+    assert (tmp_path / FILE_NAME).read_bytes() == before
+
+
+async def test_a_damaged_index_is_set_aside_and_a_second_proxy_is_kept_out(tmp_path):
+    (tmp_path / FILE_NAME).write_text("not a database" * 100)
+    first, second = await opened(tmp_path), await opened(tmp_path)
+    assert (first.is_persistent, second.is_persistent) == (True, False)
+    assert (tmp_path / "usher-index.damaged").read_text().startswith("not a database")
+    await first.close()
+    await second.close()
