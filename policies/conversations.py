@@ -130,7 +130,8 @@ class Conversations:
         parent = next((c for c in parents if c.role is not Role.SIDE), None)
         role = Role.SUB_AGENT if parent or hints.parent else Role.MAIN
         relatives = [c for c in same_hint if c.role is not Role.SIDE]
-        if hints.is_side or (not outline.tools and any(c.outline.system != outline.system for c in relatives)):
+        is_aside = not outline.tools and any(c.outline.system != outline.system for c in relatives)
+        if (hints.is_side and (parent is None or hints.parent)) or is_aside:
             role = Role.SIDE
         elif outline.tools:
             for earlier in relatives:  # a title request can arrive before its conversation

@@ -65,7 +65,7 @@ def parking_plan(content: Content, depth: Parked, state: ServerState, now: float
             end = content.checkpoint_before(end) + 1  # what follows can as well be prefilled after a restore
         gain = end - _covered(content, tokens[:cut], state)
         if (not plan or end + MIN_GAIN_TOKENS <= held) and state.costs.save_pays(end, gain, now):
-            rewind = [] if is_there else [Prefill(end, may_be_held=state.traits.may_abort_at_checkpoint)]
+            rewind = [] if is_there else [Prefill(end, (), state.traits.may_abort_at_checkpoint, checks_logits=True)]
             plan += [*rewind, Save(Kind.CONVERSATION)]
             held = end
     return plan

@@ -1,5 +1,7 @@
 """How to warm a slot. Only the next step is chosen, since a sibling or a stream may arrive during any of them."""
 
+from dataclasses import replace
+
 from policies.contents import Content, Ending
 from policies.conversations import Role
 from policies.costs import MIN_GAIN_TOKENS
@@ -68,7 +70,7 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
     if len(tokens) >= traits.context_tokens:
         return Forward()  # for the server's own error
     if turn.must_recompute:
-        return Prefill(landmarks.tail)
+        return Prefill(landmarks.tail, checks_logits=True)
     if lease.slot is None or traits.clears_idle_slots:
         return _unpinned_step(lease, landmarks, state)
 
@@ -98,7 +100,9 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
     chunk = _safe_chunk_tokens(lease, content, landmarks, state)
     if len(tokens) - start > chunk and start < landmarks.tail:
         stops.append(min(start + chunk, landmarks.tail))
-    return _prefill(min(stops), position, landmarks, lease, state) if stops else Forward()
+    if not stops:
+        return Forward()
+    return replace(_prefill(min(stops), position, landmarks, lease, state), checks_logits=min(stops) in saves)
 
 
 def _stops(lease: Lease, tokens: Tokens, landmarks: Landmarks, start: int, state: ServerState) -> list[int]:
@@ -148,7 +152,8 @@ def _unpinned_step(lease: Lease, landmarks: Landmarks, state: ServerState) -> St
         return Forward()
     has_history = turn.prompt.outline.has_history
     if state.traits.uses_snapshots and not has_history and landmarks.preamble >= MIN_GAIN_TOKENS:
-        return _prefill(landmarks.preamble, 0, landmarks, lease, state)  # finds the slot; siblings need the save
+        # This finds the slot, and siblings need the save.
+        return replace(_prefill(landmarks.preamble, 0, landmarks, lease, state), checks_logits=True)
     is_alone = len(state.table.claims) == 1 and not state.queue
     if is_alone and turn.change.new_messages >= MANY_MESSAGES and _has_many_short_turns(turn, turn.tokens, 0, state):
         return _prefill(_coalescing_end(landmarks, state), 0, landmarks, lease, state)

@@ -46,10 +46,10 @@ class Outline:
 
 @dataclass(frozen=True, slots=True)
 class Landmarks:
-    """Token positions, each found from where the prompt differs from a rendered variant of it."""
+    """Token positions at which another prompt may part from this one."""
 
     preamble: int  # the end of the system prompt and tools
-    last_reply: int  # how much of it the previous turn's prompt held
+    last_reply: int  # about where the previous turn's prompt ended
     last_user: int  # the start of the last user message
     last_message: int
     next_user_turn: int  # what a further user message leaves unchanged; early if the template drops thoughts

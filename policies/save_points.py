@@ -1,6 +1,7 @@
 """Where a prefill stops to be saved, so that no other request has to prefill that prefix again."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from policies.conversations import Role
@@ -15,6 +16,7 @@ from policies.turns import Lease
 # How many restores to expect of a snapshot.
 _SURE, _LIKELY, _UNLIKELY = 1.0, 0.25, 0.05
 _MAX_RUNGS = 16
+_FIRST_RUNG_TOKENS = 1024
 _MAX_WAITING_COMPARED = 64
 
 
@@ -53,7 +55,7 @@ def _candidates(
     is_first_turn = turn.conversation.turns == 0
     if _leaves_no_checkpoint_at_tail(lease, len(tokens), landmarks.tail, state):
         yield landmarks.tail, _SURE, Kind.CONVERSATION
-    elif is_first_turn and not state.others_are_generating(turn):
+    elif is_first_turn and len(state.table.claims) == 1 and not state.queue:
         yield landmarks.tail, _UNLIKELY, Kind.CONVERSATION
     if not traits.needs_checkpoints:
         return
@@ -63,8 +65,10 @@ def _candidates(
                 yield cut, _SURE, Kind.CONVERSATION
     if is_first_turn:
         top = landmarks.preamble if turn.prompt.outline.has_history else landmarks.tail
-        spacing = traits.ubatch * (1 + top // (traits.ubatch * _MAX_RUNGS))
-        for rung in range(spacing, top - traits.ubatch // 4, spacing):
+        # Each stop costs decode calls, and beside a stream also the steps that pass until the next request.
+        batches = max(1 + top // (traits.ubatch * _MAX_RUNGS), 2 if state.others_are_generating(turn) else 1)
+        spacing = batches * traits.ubatch
+        for rung in range(math.ceil(_FIRST_RUNG_TOKENS / spacing) * spacing, top - spacing // 4, spacing):
             yield rung, _UNLIKELY, Kind.RUNG
 
 

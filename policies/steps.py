@@ -29,6 +29,7 @@ class Prefill:
     # Older builds abort on a prompt that ends exactly at a checkpoint. So where the slot may hold all of it already,
     # the same prompt with another last token goes first, which drops any such checkpoint.
     may_be_held: bool = False
+    checks_logits: bool = False  # before a save, so that no NaN is ever stored
 
 
 @dataclass(frozen=True, slots=True)

@@ -144,7 +144,7 @@ class Executor:
         self.trace.step(f"prefill {step.end}")
         self.trace.enter(Phase.PREFILL)
         marks, delimiters = await self._marks(tokens, start, step)
-        options = self.options | {"n_probs": 1} | delimiters | extra
+        options = self.options | {"n_probs": int(step.checks_logits)} | delimiters | extra
         pins = self.claim.slot is not None and not self.state.traits.clears_idle_slots
         prefix = tokens[: step.end].tolist()
         self.state.prefill_ends.add(step.end)

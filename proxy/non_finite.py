@@ -93,7 +93,8 @@ class Examiner:
         if start is None:
             return pack()
         tokens = start + pack(await llama.tokenize(reply_text, add_special=False))
-        return tokens[: self._station.state.traits.context_tokens - 2]
+        # One more token, since older builds abort on a prompt that the slot holds to the last token.
+        return tokens[: self._station.state.traits.context_tokens - 3] + tokens[-1:]
 
     async def _ask(self, lease: Lease, tokens: Tokens) -> bool:
         if not tokens:

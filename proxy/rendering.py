@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import orjson
 
-from policies.prompts import Json, Landmarks, Prompt
+from policies.prompts import Json, Landmarks, Prompt, text_of
 from policies.tokens import Tokens, common_prefix, occurrences
 from proxy.llama import Llama, Refused
 from proxy.tokenizer import LocalTokenizer, PromptTokenizer
@@ -15,6 +15,7 @@ _USER: Json = {"role": "user", "content": _MARK}
 _REPLY: Json = {"role": "assistant", "content": _MARK * 2}
 _TEMPLATE_SWITCHES = ("chat_template_kwargs", "reasoning_effort", "reasoning_format")
 _HEADER_TOKENS = 16  # at most this many lie between two messages' texts
+_SEARCHED_CHARS = 96
 _CONCURRENT_PROMPTS = 3
 
 
@@ -79,29 +80,40 @@ class Renderer:
                 return otherwise
 
         async def start_of(index: int) -> int:
-            at = await parting([*messages[:index], messages[index] | {"content": _MARK}], 0)
-            return self._before_header(tokens, at)
+            """A render costs the server milliseconds, so it is the fallback for a text that is not unique."""
+            opening = text_of(messages[index].get("content")).strip()[:_SEARCHED_CHARS]
+            if len(opening) > _SEARCHED_CHARS // 4 and text.count(opening) == 1:
+                return await position(text.index(opening))
+            return await parting([*messages[:index], messages[index] | {"content": _MARK}], 0)
 
         messages, outline = chat["messages"], prompt.outline
         tail = await position(len(text.removesuffix(suffix)))
-        preamble = await parting([*messages[: outline.system_count], _USER], 0)
+        preamble = await start_of(outline.system_count) if outline.messages else tail
         if len(outline.messages) <= 1:
             return Landmarks(preamble, 0, preamble, preamble, tail, tail)
-        last_message = await start_of(len(messages) - 1)
-        last_user = outline.system_count + max(0, outline.last_user)
-        replies = [index for index, message in enumerate(messages[:-1]) if message["role"] == "assistant"]
-        ends_with_user = last_user == len(messages) - 1
+        last_message = self._before_header(tokens, await start_of(len(messages) - 1))
+        last_user, next_user_turn = last_message, tail
+        if 0 <= outline.last_user < len(outline.messages) - 1:
+            at = await start_of(outline.system_count + outline.last_user) if outline.last_user else preamble
+            last_user = self._before_header(tokens, at)
+            next_user_turn = min(tail, await parting([*messages, _REPLY, _USER], tail))
         return Landmarks(
-            preamble=preamble,
-            last_reply=await parting(messages[: replies[-1]], 0) if replies else 0,
-            last_user=last_message if ends_with_user else await start_of(last_user),
-            last_message=last_message,
-            next_user_turn=tail if ends_with_user else min(tail, await parting([*messages, _REPLY, _USER], tail)),
-            tail=tail,
+            preamble, self._last_reply(messages, tokens, last_message), last_user, last_message, next_user_turn, tail
         )
+
+    def _last_reply(self, messages: list[Json], tokens: Tokens, last_message: int) -> int:
+        """Roughly: it counts back one boundary per message."""
+        position = last_message
+        for message in reversed(messages[:-1]):
+            position = self._boundary_before(tokens, position - 1, 0)
+            if message["role"] == "assistant":
+                break
+        return position
 
     def _before_header(self, tokens: Tokens, position: int) -> int:
         """So that the client's request still meets the message's header, where the server makes a checkpoint."""
-        earliest = max(0, position - _HEADER_TOKENS)
+        return self._boundary_before(tokens, position, max(0, position - _HEADER_TOKENS))
+
+    def _boundary_before(self, tokens: Tokens, position: int, earliest: int) -> int:
         boundary = self.tokenizer.boundary[1] if self.tokenizer.boundary else None
         return next((i for i in range(position, earliest, -1) if tokens[i] == boundary), earliest)

@@ -83,7 +83,7 @@ def test_garbage_after_sound_text_ends_the_stream_within_300_tokens(rig):
 @pytest.mark.parametrize("start", ["", "Result: "])
 @pytest.mark.parametrize("slots", ["1", "2"])
 def test_a_legitimate_run_is_no_error(rig, start, slots):
-    _, proxy = rig.pair("nan", "-np", slots)
+    _, proxy = rig.pair("hybrid", "-np", slots)
     options = {"grammar": f'root ::= "{start}" "0"{{260}}', "max_tokens": 400}
     assert talk("a", 20).send(proxy, stream=True, **options).text == start + "0" * 260
     assert proxy.metric("usher_non_finite_checks_total", result="finite") > 0

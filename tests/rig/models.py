@@ -91,9 +91,10 @@ def random_model(path: Path) -> None:
     if path.stem == "nan":
         tensors["token_embd.weight"][tokens.index(POISON)] = np.nan
     if path.stem == "caller":
-        chain = ["Ċ", "<", "tool", "_", "call", ">", "<|im_end|>"]
+        chain = ["Ċ", "<", "tool", "_", "call", ">", "Ċ"]
         for before, after in pairwise(map(tokens.index, chain)):
             tensors["output.weight"][after] = 10 * tensors["token_embd.weight"][before]
+        tensors["output.weight"][tokens.index("<|im_end|>")] = 1.2 * tensors["output.weight"][after]
     write_model(path, out, tensors, f32="conv1d")
 
 
