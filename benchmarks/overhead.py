@@ -50,6 +50,7 @@ class Memory:
     conversations: int
     idle_mb: float
     loaded_mb: float
+    cpu_seconds: float
 
 
 def fake_server(folder: Path, slots: int, token_delay_s: float = 0) -> Service:
@@ -96,18 +97,19 @@ def measure_memory(scale: int) -> Memory:
     turns = crowd(agents=conversations, turns=1, system_tokens=CONVERSATION_TOKENS).turns
     limits = "--max-conversations", str(conversations), "--max-queue", str(streams)
     with scratch_folder() as folder:
-        server = fake_server(folder, slots=streams, token_delay_s=1)
+        server = fake_server(folder, slots=STREAMS, token_delay_s=1)  # llama-server has no more; the rest queue
         proxy = proxy_service(server.url, folder, ProxyOptions(), *limits)
         with running(server, proxy):
             assert proxy.process
             process = psutil.Process(proxy.process.pid)
-            idle = process.memory_info().rss
+            idle, start_up_seconds = process.memory_info().rss, sum(process.cpu_times()[:2])
             load = resident_bytes_under_load(proxy.url, process, turns, streams)
             try:
                 loaded = asyncio.run(asyncio.wait_for(load, LOAD_SECONDS))
             except TimeoutError:
                 raise BenchError(f"usher did not take {conversations:,} conversations in {LOAD_SECONDS} s") from None
-    return Memory(streams, conversations, idle / 1e6, loaded / 1e6)
+            cpu_seconds = sum(process.cpu_times()[:2]) - start_up_seconds
+    return Memory(streams, conversations, idle / 1e6, loaded / 1e6, cpu_seconds)
 
 
 async def resident_bytes_under_load(url: str, proxy: psutil.Process, turns: Sequence[Turn], streams: int) -> int:
@@ -121,20 +123,24 @@ async def resident_bytes_under_load(url: str, proxy: psutil.Process, turns: Sequ
         require_success(client.replies, "usher")
         tasks = [asyncio.create_task(client.send(reply)) for reply in held]
         try:
-            while not all(reply.token_times for reply in held):
+            while sum(bool(reply.token_times) for reply in held) + await gauge(target, "queued_requests") < streams:
                 if any(task.done() for task in tasks):
                     require_success(held, "usher")
-                    raise BenchError(f"usher never had all {streams} streams flowing at once")
-                await asyncio.sleep(0.2)
-            async with target.open("GET", "/metrics", {}, None) as metrics:
-                [known] = re.findall(r"^usher_conversations (\S+)", await metrics.text(), re.MULTILINE)
-            if float(known) < len(turns):
+                    raise BenchError(f"usher never had all {streams} streams open at once")
+                await asyncio.sleep(0.5)
+            if (known := await gauge(target, "conversations")) < len(turns):
                 raise BenchError(f"usher remembers only {known} of {len(turns)} conversations")
             return int(proxy.memory_info().rss)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+
+async def gauge(proxy: Llama, name: str) -> float:
+    async with proxy.open("GET", "/metrics", {}, None) as metrics:
+        [value] = re.findall(rf"^usher_{name}(?:{{.*}})? (\S+)", await metrics.text(), re.MULTILINE)
+    return float(value)
 
 
 def allow_open_files(count: int) -> None:
@@ -167,9 +173,15 @@ def main(tenfold: bool, json_path: Path) -> None:
         )
         memories = [measure_memory(scale) for scale in scales]
         print_markdown(
-            ["Streams at once", "Known conversations", "RSS when idle", "RSS under load"],
+            ["Streams at once", "Known conversations", "RSS when idle", "RSS under load", "CPU time"],
             (
-                [f"{row.streams:,}", f"{row.conversations:,}", f"{row.idle_mb:.0f} MB", f"{row.loaded_mb:.0f} MB"]
+                [
+                    f"{row.streams:,}",
+                    f"{row.conversations:,}",
+                    f"{row.idle_mb:.0f} MB",
+                    f"{row.loaded_mb:.0f} MB",
+                    f"{row.cpu_seconds:.1f} s",
+                ]
                 for row in memories
             ),
         )

@@ -44,7 +44,7 @@ class Content:
     checkpoints: list[int] = field(default_factory=list)
     parked: Parked = Parked.NO
     is_sound: bool = False  # its last logits are known to be finite
-    is_scrubbed: bool = False
+    window_floor: int = 0  # restored from a file that lacks what a rollback below this would need
     is_approximate: bool = False  # `--cache-reuse` shifted it, so no other conversation may start from it
     was_restored: bool = False
     idle_during_launch: bool = False  # a server that clears idle slots would have cleared it
@@ -75,6 +75,7 @@ class Content:
         self.checkpoints = sorted({*kept, *(c for c in new_checkpoints if c >= reused)})[-_TRUSTED_CHECKPOINTS:]
         self.tokens, self.ending, self.held_tokens = tokens, ending, held
         self.is_known = True
-        self.is_sound = self.is_scrubbed = self.idle_during_launch = False
+        self.is_sound = self.idle_during_launch = False
         if not reused:
             self.is_approximate = self.was_restored = False
+            self.window_floor = 0

@@ -1,6 +1,6 @@
 """What each finished step says about its slot and about the server. Nothing here costs the server a token."""
 
-from policies import pool
+from policies import pool, windows
 from policies.contents import Content, Ending, Parked
 from policies.costs import MIN_GAIN_TOKENS
 from policies.slots import Slot
@@ -50,6 +50,7 @@ def observe_restore(lease: Lease, match: Match, state: ServerState, now: float) 
         ending=Ending.EXACT if is_exact else Ending.REPLY,
         held_tokens=snapshot.held_tokens,
         was_restored=True,
+        window_floor=snapshot.held_tokens if windows.is_cut_to_window(snapshot, state) else 0,
     )
     state.replace(lease.slot, content)
     lease.restored_tokens = match.reusable_tokens
@@ -83,6 +84,8 @@ def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
     turn, slot, outcome = lease.turn, lease.slot, lease.outcome
     conversation = turn.conversation
     if outcome is None:
+        if slot is not None and lease.has_failed:
+            state.replace(slot, Content(is_known=False))
         return
     if conversation is None or turn.prompt is None:
         if slot is not None:
@@ -94,6 +97,10 @@ def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
     size = outcome.prompt_tokens or turn.size_tokens
     conversation.prompt_tokens, conversation.may_be_in_ram_cache = size, False
     if slot is None:
+        return
+    if not lease.landed_as_expected:
+        state.unseat(slot)
+        state.replace(slot, Content(is_known=False))
         return
     content = slot.content
     reused = outcome.reused_tokens if outcome.reused_tokens is not None else lease.position
@@ -124,6 +131,9 @@ def _learn_traits(lease: Lease, reused: int, state: ServerState) -> None:
     turn, traits, conversation = lease.turn, state.traits, lease.turn.conversation
     assert conversation is not None
     previous = conversation.prompt_tokens
+    was_warmed = lease.prefills and lease.position >= MIN_GAIN_TOKENS and lease.reason is not Reason.SERVER
+    if was_warmed and turn.can_be_pinned and not pool.is_overfull(state):
+        traits.wasted_prefills = 0 if reused else traits.wasted_prefills + 1
     if not turn.extends or lease.prefills or not previous or lease.slot is None or lease.slot_is_a_guess:
         return
     content = lease.slot.content

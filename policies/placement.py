@@ -41,7 +41,7 @@ def place(turn: Turn, free: list[Slot], state: ServerState, now: float) -> Place
         return Placement(own, Reason.WARM)
     if turn.tokens is not None and len(turn.tokens) >= traits.context_tokens:
         return _SERVERS_CHOICE  # it will be refused, and must evict nobody
-    if any(not slot.content.is_known for slot in free) and _may_be_in_unknown_slot(turn, state):
+    if any(not slot.content.is_known for slot in free) and _may_be_in_unknown_slot(turn, free, state):
         return _SERVERS_CHOICE
     if traits.snapshots_may_work:
         return _cheapest(turn, free, state, now)
@@ -106,7 +106,7 @@ def _shared_tokens(turn: Turn, content: Content) -> int:
     return ours.preamble_chars // CHARS_PER_TOKEN if theirs and theirs.preamble == ours.preamble else 0
 
 
-def _may_be_in_unknown_slot(turn: Turn, state: ServerState) -> bool:
+def _may_be_in_unknown_slot(turn: Turn, free: list[Slot], state: ServerState) -> bool:
     """After a restart of the proxy only the server knows what its slots hold, and it picks the best match."""
     assert turn.prompt is not None
     tokens, landmarks = turn.tokens, turn.prompt.landmarks
@@ -118,6 +118,8 @@ def _may_be_in_unknown_slot(turn: Turn, state: ServerState) -> bool:
     else:
         known = state.covered(turn, tokens)
     if not turn.prompt.outline.has_history:
+        if state.traits.snapshots_may_work and any(s.content.is_known and not is_live(s.content) for s in free):
+            return False  # a first turn could gain a system prompt there, and would wipe a whole conversation
         in_slots = max(common_prefix(slot.content.known_tokens, tokens) for slot in state.table.slots)
         return max(known, in_slots) + MIN_GAIN_TOKENS < landmarks.preamble
     return known + MIN_GAIN_TOKENS < landmarks.last_reply

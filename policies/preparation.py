@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from policies import windows
 from policies.contents import Content, Ending
 from policies.conversations import Role
 from policies.costs import MIN_GAIN_TOKENS
@@ -23,6 +24,8 @@ def needs_rendering(turn: Turn, state: ServerState) -> bool:
     traits, conversation = state.traits, turn.conversation
     if turn.prompt is None or turn.prompt.chat is None or conversation is None or turn.is_unaided or turn.width != 1:
         return False
+    if traits.ignores_cache:
+        return False
     if turn.change.new_messages >= MANY_MESSAGES or turn.must_recompute:
         return True
     if traits.clears_idle_slots:
@@ -31,7 +34,7 @@ def needs_rendering(turn: Turn, state: ServerState) -> bool:
     own = state.slot_of(conversation)
     if own is None or own.content.prompt is None or not turn.extends:
         return True
-    if own.content.ending is not Ending.REPLY or own.content.scope != turn.scope:
+    if own.content.window_floor or own.content.ending is not Ending.REPLY or own.content.scope != turn.scope:
         return True
     new_tokens = turn.change.new_chars // CHARS_PER_TOKEN
     if new_tokens > _chunk_tokens(turn, state):
@@ -64,8 +67,10 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
     turn, traits = lease.turn, state.traits
     if lease.slot is not None and _holds_other_lora(lease.slot.content, turn, state) and not traits.clears_idle_slots:
         return Scrub()
+    if lease.slot is not None and windows.would_roll_back_too_far(turn, lease.slot.content):
+        return Scrub()
     tokens, landmarks = turn.tokens, turn.prompt.landmarks if turn.prompt else None
-    if tokens is None or landmarks is None or turn.is_unaided or turn.width != 1:
+    if tokens is None or landmarks is None or turn.is_unaided or turn.width != 1 or traits.ignores_cache:
         return Forward()
     if len(tokens) >= traits.context_tokens:
         return Forward()  # for the server's own error
@@ -88,8 +93,9 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
     start = max(position, content.held_tokens) if may_keep_reply else position
     keeps_reply = may_keep_reply and turn.conversation is not None and turn.conversation.reply_was_reused
     match = state.best_snapshot(turn, tokens[:-1]) if lease.may_restore and not keeps_reply else None
+    match = match if match and windows.allows_restore(match.snapshot, state) else None
     if match and state.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - position, now):
-        return Restore(match) if content.is_scrubbed else Scrub()
+        return Restore(match) if lease.has_just_scrubbed else Scrub()
 
     saves = save_points(lease, tokens, landmarks, state, now) if not content.is_approximate else {}
     if position in saves and content.ending is Ending.EXACT and len(content.tokens) == position and content.is_sound:
@@ -155,7 +161,8 @@ def _unpinned_step(lease: Lease, landmarks: Landmarks, state: ServerState) -> St
         # This finds the slot, and siblings need the save.
         return replace(_prefill(landmarks.preamble, 0, landmarks, lease, state), checks_logits=True)
     is_alone = len(state.table.claims) == 1 and not state.queue
-    if is_alone and turn.change.new_messages >= MANY_MESSAGES and _has_many_short_turns(turn, turn.tokens, 0, state):
+    is_long = turn.change.new_messages >= MANY_MESSAGES and _coalescing_end(landmarks, state) >= MIN_GAIN_TOKENS
+    if is_alone and is_long and _has_many_short_turns(turn, turn.tokens, 0, state):
         return _prefill(_coalescing_end(landmarks, state), 0, landmarks, lease, state)
     return Forward()
 

@@ -76,6 +76,8 @@ def text_of(content: object) -> str:
 
 def chat_prompt(chat: Json) -> Prompt:
     """Raises TypeError, KeyError or AttributeError if the messages are not shaped like messages."""
+    if not isinstance(chat["messages"], list):
+        raise TypeError("messages must be a list")
     hashes, roles, sizes = array("q"), [], []
     has_media = False
     for message in chat["messages"]:

@@ -1,6 +1,6 @@
 """When a request may start. First come, first served, except that a request may pass one that it does not delay."""
 
-from policies import learning, pool
+from policies import learning, pool, windows
 from policies.contents import Content, Ending, Parked
 from policies.conversations import Role
 from policies.costs import MIN_GAIN_TOKENS
@@ -79,10 +79,12 @@ class Scheduler:
             return None
         return due[0] - quiet_s if due[0] > quiet_s else self._chore(self.table.slots[due[1]], park=Parked.TAIL)
 
-    def parting_chore(self, now: float) -> Chore | None:
-        """At shutdown: the next slot to save, most recently used first."""
+    def parting_chore(self, now: float, *, saves: bool) -> Chore | None:
+        """At shutdown: the next slot to save, most recently used first, or to erase since nobody will guard it."""
         for slot in sorted(self.table.free_slots(), key=lambda slot: -slot.used_at):
-            if is_live(slot.content) and is_worth_parking(slot.content, Parked.FULLY, self.state, now):
+            if slot.content.window_floor:
+                return self._vacating_chore(slot, now)
+            if saves and is_live(slot.content) and is_worth_parking(slot.content, Parked.FULLY, self.state, now):
                 return self._chore(slot, park=Parked.FULLY)
         return None
 
@@ -90,7 +92,8 @@ class Scheduler:
         """A lease, or chores that must come first, or nothing."""
         own = self.state.slot_of(turn.conversation)
         if turn.client_slot is not None:
-            wanted = self.table.slots[turn.client_slot % len(self.table.slots)]
+            # The server takes an unsigned remainder.
+            wanted = self.table.slots[turn.client_slot % 2**64 % len(self.table.slots)]
             free = [wanted] if wanted in free else []
         elif own is None and turn.overtaken < MAX_OVERTAKEN and not turn.chores:
             free = [slot for slot in free if not self._is_wanted_warm(slot)]
@@ -99,6 +102,11 @@ class Scheduler:
         if len(self.table.free_slots()) - self._unplaced() < turn.width and self.table.claims:
             return []
         placement = place(turn, free, self.state, now)
+        if windows.may_land_anywhere(turn, placement.slot):
+            hazards = [slot for slot in self.table.slots if slot.content.window_floor]
+            if hazards:
+                turn.waits_for = [self._vacating_chore(slot, now) for slot in hazards if slot.is_free]
+                return list(turn.waits_for)
         already_running = set(self.table.claims)
         if turn.chores < _MAX_CHORE_ROUNDS and (chores := self._chores_before(turn, placement.slot, now)):
             turn.chores += 1
@@ -188,6 +196,10 @@ class Scheduler:
             self.state.seat(turn, slot)
             lease.position = self.state.reusable(turn, slot.content)
         return lease
+
+    def _vacating_chore(self, slot: Slot, now: float) -> Chore:
+        park = is_live(slot.content) and is_worth_parking(slot.content, Parked.FULLY, self.state, now)
+        return self._chore(slot, park=Parked.FULLY if park else Parked.NO, erase=True)
 
     def _chore(self, slot: Slot, *, park: Parked = Parked.NO, erase: bool = False, measure: bool = False) -> Chore:
         chore = Chore(park=park, erase=erase, measure=measure)

@@ -49,7 +49,8 @@ class Claim:
     slot: Slot | None = None
     call: Call | None = None
     is_displaced: bool = False  # its slot was taken by a request that the server placed
-    slot_is_a_guess: bool = False
+    slot_is_a_guess: bool = False  # several landed at once, so it may be running in another's slot
+    landed_as_expected: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +183,8 @@ class SlotTable:
             if self._is_running(slot):
                 assert slot.holder is not None and slot.holder.call is not None
                 slot.holder.call.has_started |= reading.is_busy
+                if reading.is_busy and not self._floating:
+                    slot.task_id = reading.task_id
             elif slot not in explained and not self._floating:
                 self._settle(slot, reading, survey, findings)
         return findings
@@ -194,7 +197,7 @@ class SlotTable:
         newly_busy = sum(reading.is_busy and i not in survey.not_idle for i, reading in enumerate(readings))
         if survey.awaited_slots is None or newly_busy < survey.awaited_slots:
             return set()
-        changed = [slot for slot, reading in zip(self.slots, readings, strict=True) if reading.task_id != slot.task_id]
+        changed = [slot for slot in self.slots if self._may_have_been_taken(slot, readings[slot.id], calls)]
         changed.sort(key=lambda slot: readings[slot.id].task_id or 0)
         newest = changed[-sum(call.width for call in calls) :] if all(call.width for call in calls) else changed
         self._floating.clear()
@@ -204,8 +207,10 @@ class SlotTable:
             slot.has_unsurveyed_work = False
             slot.unsure_from = survey.asked_at if readings[slot.id].is_busy else None
         for claim, call in survey.floating:
-            if not call.pins:
+            if not call.pins and claim.slot not in newest:
                 self._vacate(claim)
+        # Each that lands where it was steered is taken to be there; the order of the others' tasks is a guess.
+        strays = [claim for claim, _ in survey.floating if claim.slot is None]
         unassigned = [slot for slot in newest if slot.holder is None]
         for claim, call in survey.floating:
             call.has_started = True
@@ -213,11 +218,19 @@ class SlotTable:
                 claim.slot = unassigned.pop(0)
                 claim.slot.holder = claim
             claim.slot_is_a_guess = len(calls) > 1
+            claim.landed_as_expected = claim not in strays or len(calls) == 1
             if claim.slot is not None and not call.has_ended:
                 claim.slot.unsure_from = None
             findings.landed.append(claim)
         findings.overwritten += unassigned
         return set(newest)
+
+    def _may_have_been_taken(self, slot: Slot, reading: Reading, calls: list[Call]) -> bool:
+        if reading.task_id == slot.task_id:
+            return False
+        # Calls that have ended cleanly are not what keeps a pinned slot busy.
+        is_over = all(call.has_ended and call.may_run_on_from is None for call in calls)
+        return not (is_over and reading.is_busy and self._is_running(slot))
 
     def _settle(self, slot: Slot, reading: Reading, survey: Survey, findings: Findings) -> None:
         was_idle = slot.id not in survey.not_idle

@@ -96,4 +96,6 @@ class ServerState:
             content.conversation = slot.content.conversation
         else:
             self.unseat(slot)
+        if not content.is_known:
+            content.window_floor = slot.content.window_floor
         slot.content = content

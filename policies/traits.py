@@ -6,7 +6,7 @@ from enum import StrEnum
 from policies.prompts import CHECKPOINT_DISTANCE
 
 _DEFAULT_SLOT_COUNT = 4  # what llama-server has, in one shared pool, when no -np is given
-_USELESS_RESTORES = 2
+_STRIKES = 2
 
 
 class Rewind(StrEnum):
@@ -39,11 +39,18 @@ class Traits:
     has_ram_cache: bool | None = None
     shares_pool: bool | None = None
     namespace: str | None = None  # stands for the weights, template, adapters and cache layout; set by the probe
+    file_growth: tuple[float, float] = (0, 0)  # a snapshot's fixed bytes, and its bytes per token
     useless_restores: int = 0
+    wasted_prefills: int = 0
+
+    @property
+    def ignores_cache(self) -> bool:
+        return self.wasted_prefills >= _STRIKES
 
     @property
     def snapshots_may_work(self) -> bool:
-        return self.can_save and not self.clears_idle_slots and self.useless_restores < _USELESS_RESTORES
+        is_reused = self.useless_restores < _STRIKES and not self.ignores_cache
+        return self.can_save and not self.clears_idle_slots and is_reused
 
     @property
     def uses_snapshots(self) -> bool:
@@ -79,7 +86,7 @@ class Traits:
 
     def advice(self) -> list[Advice]:
         found = []
-        useless = self.useless_restores >= _USELESS_RESTORES
+        useless = self.useless_restores >= _STRIKES
         if useless:
             why = "restored snapshots are not reused, as with sliding-window models, so snapshots are off"
             found.append(Advice("restore-useless", "--swa-full", f"{why}; the flag uses more VRAM"))
@@ -93,6 +100,9 @@ class Traits:
             why = "the server clears idle slots, so it picks the slots itself and agents overwrite each other"
             flags = "--cache-ram 0" if self.can_save else "--no-cache-idle-slots"
             found.append(Advice("idle-slots-cleared", flags, why))
+        if self.ignores_cache:
+            why = "the server prefills every prompt again, so the proxy no longer warms slots"
+            found.append(Advice("no-prompt-cache", "--cache-prompt", why))
         if self.slot_count == 1:
             why = "with one slot every sub-agent and title request evicts the main conversation"
             found.append(Advice("single-slot", "-np 4 -kvu", f"{why}; more slots can use more VRAM"))

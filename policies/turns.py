@@ -39,7 +39,7 @@ class Turn:
     needs_whole_server: bool = False
     must_recompute: bool = False  # what the server caches for it may be corrupt
     is_unaided: bool = False  # a helper step failed, so it is only forwarded
-    is_probe: bool = False  # the proxy's own: it needs a slot that it may overwrite
+    probe_tokens: int = 0  # set for a probe of the proxy's own, which needs a slot that it may overwrite
     needs_room_to_grow: bool = False  # it has outgrown a shared pool twice, so it runs alone
     refused_restores: int = 0
     overtaken: int = 0
@@ -53,12 +53,16 @@ class Turn:
     @property
     def size_tokens(self) -> int:
         if self.prompt is None:
-            return 0
+            return self.probe_tokens
         if self.prompt.tokens is not None:
             return len(self.prompt.tokens)
         if self.conversation is not None and self.conversation.prompt_tokens and self.extends:
             return self.conversation.prompt_tokens + self.change.new_chars // CHARS_PER_TOKEN
         return self.prompt.outline.chars // CHARS_PER_TOKEN
+
+    @property
+    def is_probe(self) -> bool:
+        return self.probe_tokens > 0
 
     @property
     def extends(self) -> bool:
@@ -85,6 +89,7 @@ class Lease(Claim):
     reason: Reason
     position: int = 0  # prompt tokens that its slot is believed to hold
     is_preparing: bool = True
+    has_just_scrubbed: bool = False
     may_restore: bool = True
     may_save: bool = True
     may_probe: bool = True
@@ -95,6 +100,7 @@ class Lease(Claim):
     own_slot_was_oldest: bool = False
     outcome: Outcome | None = None  # set when the client's own request is sent
     has_first_token: bool = False
+    has_failed: bool = False  # the server gave up on its request, perhaps halfway
     is_over: bool = False
 
 

@@ -49,7 +49,7 @@ class Access:
         if digest is None or clock.now() - self._accepted_at.get(digest, 0.0) < _TRUSTED_S:
             return
         try:
-            await self._anonymous.using(credentials).get("/props")
+            await self._anonymous.using(credentials).get_soon("/props")
         except Refused as refusal:
             if refusal.status in (401, 503):
                 self._accepted_at.pop(digest, None)

@@ -9,7 +9,7 @@ from policies.steps import Prefill, Save
 from policies.turns import Chore
 from proxy import clock, metrics
 from proxy.connection import Connection
-from proxy.errors import Displaced, NonFinite
+from proxy.errors import Displaced, NonFinite, StationClosed
 from proxy.executor import Executor, RewindTooCostly
 from proxy.llama import ServerError
 from proxy.logs import log
@@ -20,7 +20,8 @@ _REWIND_SLACK_TOKENS = 64
 
 
 async def run_chore(station: Station, chore: Chore) -> None:
-    assert chore.slot is not None
+    if chore.slot is None:
+        return
     content, connection = chore.slot.content, station.connection
     slot_id, held_tokens = chore.slot.id, content.held_tokens
     trace = _start_trace(connection, slot_id)
@@ -31,7 +32,7 @@ async def run_chore(station: Station, chore: Chore) -> None:
         await station.look_before_sending()
         if chore.measure:
             await _measure(executor)
-        if chore.park and executor.slot.content is content:
+        if chore.park and executor.slot.content is content and station.state.traits.uses_snapshots:
             await _park(executor, content, chore.park)
         if chore.erase:
             trace.step("erase")
@@ -45,9 +46,9 @@ async def run_chore(station: Station, chore: Chore) -> None:
     except NonFinite:
         metrics.non_finite.labels("confirmed").inc()
         log.error("non-finite logits", upstream=connection.label, slot=slot_id)
-        with contextlib.suppress(ServerError, Displaced):
+        with contextlib.suppress(ServerError, Displaced, StationClosed):
             await executor.flush(held_tokens)
-    except (ServerError, Displaced):
+    except (ServerError, Displaced, StationClosed):
         pass  # costs a prefill; a survey notices if the server is gone
     finally:
         content.parked = max(content.parked, chore.park)

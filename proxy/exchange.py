@@ -221,7 +221,7 @@ class Exchange:
         if prompt is None or prompt.tokens is None or len(prompt.tokens) == server_count:
             return
         prompt.chat = prompt.tokens = prompt.landmarks = None
-        if connection.renderer.tokenizer.is_local:
+        if connection.renderer.tokenizer.is_local and route.count_route is None:
             connection.renderer.tokenizer.distrust_local()
         elif route.count_route is not None:
             if self._reply.is_finished:  # found out too late, and so it would be every time
@@ -256,6 +256,16 @@ class Exchange:
         event = dialect.keep_alive_event if kind == "event" else lambda: COMMENT
         return asyncio.create_task(self._downstream.keep_alive(self._settings.keep_alive, event, self._early_headers))
 
+    async def _size_bound(self, station: Station) -> float:
+        """The prompt has no more tokens than this."""
+        incoming = self._incoming
+        if self._turn.tokens is not None:
+            return len(self._turn.tokens)
+        if self._turn.prompt is not None and self._turn.prompt.outline.is_raw:
+            return len(incoming.body)
+        route = incoming.dialect.count_route or f"{incoming.request.path}/input_tokens"
+        return int((await station.connection.llama.post(route, incoming.fields))["input_tokens"])
+
     async def _early_headers(self) -> Mapping[str, str] | None:
         """The key was checked before there was a station. Agents compact on the 400 for an oversized prompt."""
         station, prompt = self._station, self._turn.prompt
@@ -265,6 +275,6 @@ class Exchange:
             return None
         with contextlib.suppress(ServerError):
             await station.connection.renderer.fill(prompt, with_landmarks=False)
-            if prompt.tokens is not None and len(prompt.tokens) < station.state.traits.context_tokens:
+            if await self._size_bound(station) < station.state.traits.context_tokens:
                 return await station.connection.llama.cors_headers(self._incoming.request.headers.get("Origin"))
         return None

@@ -1,12 +1,13 @@
 """Runs the steps that warm, save or empty a slot. When one fails, the request is still forwarded."""
 
 import asyncio
+import math
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 import orjson
 
-from policies import learning, pool, probe
+from policies import learning, pool, probe, windows
 from policies.contents import Content, Ending, Scope
 from policies.preparation import needs_rendering, next_step
 from policies.prompts import Json
@@ -24,6 +25,8 @@ from proxy.trace import Phase, Trace
 
 _RESTORE_RETRIES = 2
 _FILLER_TOKEN = 1000
+_FLUSHES = 3
+_CACHE_BLOCK_TOKENS = 256  # attention reads whole blocks of cells, used or not
 _FLUSH_MARGIN_TOKENS = 64  # the server generates a little more before it notices a hang-up
 _Result = TypeVar("_Result")
 
@@ -69,12 +72,14 @@ class Executor:
         raise Displaced
 
     async def _run(self, step: Probe | Scrub | Restore | Prefill | Save, lease: Lease) -> None:
+        lease.has_just_scrubbed = False
         match step:
             case Probe():
                 lease.may_probe = False
                 await self.probe()
             case Scrub():
                 await self.scrub()
+                lease.has_just_scrubbed = True
             case Restore(match):
                 await self._restore(match, lease)
             case Prefill():
@@ -87,24 +92,32 @@ class Executor:
         self.trace.enter(Phase.PREFILL)
         traits, connection = self.state.traits, self.connection
         self.state.replace(self.slot, Content(is_known=False))
-        start = 0
+        start, saves = 0, []
         for tokens, step in probe.experiments(await connection.renderer.tokenizer.tokenize(probe.TEXT, remember=False)):
             options = {"n_probs": 5, "cache_prompt": start > 0} | (await self._marks(tokens, start, step))[1]
             result = await self._send_prefill(tokens[: step.end].tolist(), options, pins=True)
             start = self.slot.content.held_tokens = step.end
+            try:
+                saves.append(await self.save_scratch())
+            except Refused as refusal:
+                traits.can_save = False
+                warn_once(
+                    "snapshots are off", connection.label, upstream=connection.label, why=f"saving gave {refusal}"
+                )
+                return
         traits.rewind, traits.checkpoint_spacing = probe.conclude(result.reused_tokens)
-        try:
-            saved = await self.save_scratch()
-        except Refused as refusal:
-            traits.can_save = False
-            warn_once("snapshots are off", connection.label, upstream=connection.label, why=f"saving gave {refusal}")
-            return
+        first, saved = saves[0], saves[-1]
+        per_token = (saved.size_bytes - first.size_bytes) / max(1, saved.tokens - first.tokens)
+        traits.file_growth = saved.size_bytes - per_token * saved.tokens, per_token
         connection.shelf.is_visible = connection.store.take_scratch(connection.shelf, saved.size_bytes)
         if connection.store.folder is not None and not connection.shelf.is_visible:
             why = "--slot-dir is not this server's --slot-save-path"
             warn_once("snapshots last for this run only", connection.label, upstream=connection.label, why=why)
         canary = {token: logprob for token, logprob in result.logprobs.items() if logprob is not None}
         traits.namespace = await connection.store.namespace(connection.identity(saved.size_bytes), canary)
+        for snapshot in self.state.catalog.all():
+            if snapshot.scope.startswith(traits.namespace):
+                windows.observe_snapshot(snapshot, self.state)
         self.state.replace(self.slot, Content(scope=Scope(), held_tokens=start, ending=Ending.REPLY))
 
     async def scrub(self, *, erase_first: bool = False) -> None:
@@ -119,17 +132,20 @@ class Executor:
         self.state.replace(self.slot, Content(scope=self.scope, held_tokens=1, ending=Ending.REPLY))
         if can_erase:
             await self.erase()
-            self.slot.content.is_scrubbed = True
 
     async def flush(self, held_tokens: int) -> None:
         """Erasing frees cache cells but leaves their NaN, which leaks into whatever is computed beside them."""
         await self.scrub(erase_first=True)
-        self.trace.step("flush")
-        size = min(held_tokens + _FLUSH_MARGIN_TOKENS, self.state.traits.context_tokens - 1)
-        filler = [_FILLER_TOKEN + position % 100 for position in range(size)]
-        self.state.replace(self.slot, Content(is_known=False))
-        await self._send_prefill(filler, self.options | {"cache_prompt": False}, pins=True)
-        await self.scrub(erase_first=True)
+        for attempt in range(_FLUSHES):
+            blocks = math.ceil((held_tokens + _FLUSH_MARGIN_TOKENS) / _CACHE_BLOCK_TOKENS) * 2**attempt
+            size = min(blocks * _CACHE_BLOCK_TOKENS, self.state.traits.context_tokens - 1)
+            self.trace.step(f"flush {size}")
+            self.state.replace(self.slot, Content(is_known=False))
+            filler = [_FILLER_TOKEN + position % 100 for position in range(size)]
+            result = await self._send_prefill(filler, self.options | {"cache_prompt": False, "n_probs": 1}, pins=True)
+            await self.scrub(erase_first=True)
+            if None not in result.logprobs.values():
+                return
 
     async def erase(self) -> int:
         async with self.station.call(self.claim):
@@ -154,6 +170,10 @@ class Executor:
                 await self._send_prefill(sidestep, options, pins=pins, min_reuse=min_reuse)
                 pins = self.claim.slot is not None and not self.state.traits.clears_idle_slots
             result = await self._send_prefill(prefix, options, pins=pins, min_reuse=min_reuse)
+        except Refused:
+            if self.claim.slot is not None:
+                self.state.replace(self.claim.slot, Content(is_known=False))
+            raise
         except asyncio.CancelledError:
             if pins and self.claim.slot is not None:  # the retry goes on from wherever the server stops
                 self.claim.slot.content.advance(tokens[: step.end], Ending.CUT_SHORT, step.end, start, [])
@@ -192,6 +212,7 @@ class Executor:
             owner = content.conversation.id if content.conversation else None
             scope = self.scope.within(self.state.traits.namespace)
             snapshot = Snapshot(name, scope, tokens, kind, saved.tokens, saved.size_bytes, clock.now(), owner)
+            windows.observe_snapshot(snapshot, self.state)
             if connection.store.commit(connection.shelf, snapshot):
                 result = "done"
                 return True
@@ -213,7 +234,7 @@ class Executor:
         turn.must_recompute = False
         if lease.slot is not None:
             lease.slot.content.tokens, lease.slot.content.prompt = lease.slot.content.known_tokens, None
-        result = await self.prefill(turn.tokens, step, 0 if extra else start, min_reuse=0, **extra)
+        result = await self.prefill(turn.tokens, step, 0 if extra else start, **extra)
         judge_restore(lease, result.reused_tokens, self.station, self.trace)
         if lease.slot is not None:
             lease.slot.content.prompt = turn.prompt
@@ -245,6 +266,7 @@ class Executor:
             self.trace.restore_failed = True
             store.drop(snapshot)
             await self.scrub()
+            lease.has_just_scrubbed = True
             return
         costs = self.state.costs
         costs.restore.observe(restored.tokens, restored.seconds, clock.now())

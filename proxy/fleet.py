@@ -61,7 +61,7 @@ class Fleet:
     def model_key(self, upstream: Upstream, model: str) -> str:
         """A single server ignores the name that a request gives."""
         if upstream.is_router or len(self._owners(model)) < len(self.upstreams):
-            return upstream.station_key(model) or model
+            return str(hash(upstream.station_key(model) or model))
         return ""
 
     def any_for(self, model: str) -> Upstream:
@@ -70,7 +70,7 @@ class Fleet:
 
     async def models(self, credentials: Mapping[str, str]) -> Json:
         ready = [upstream for upstream in self.upstreams if upstream.health is Health.READY]
-        asked = (upstream.llama.using(credentials).get("/v1/models") for upstream in ready)
+        asked = (upstream.llama.using(credentials).get_soon("/v1/models") for upstream in ready)
         answers = await asyncio.gather(*asked, return_exceptions=True)
         lists = [answer for answer in answers if isinstance(answer, dict)]
         if not lists:
@@ -100,8 +100,8 @@ class Fleet:
 
     @staticmethod
     async def _refusal(upstream: Upstream, model: str, credentials: Mapping[str, str]) -> Exception | None:
-        if error := upstream.refusal(model):
-            return error
+        if upstream.health is not Health.READY:
+            return upstream.refusal(model)
         was_usable = upstream.access.is_usable
         try:
             await upstream.access.check(credentials)

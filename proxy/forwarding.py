@@ -66,7 +66,7 @@ class Forwarding:
             lease.outcome = self.reply.outcome
             async with station.connection.llama.open("POST", incoming.target, incoming.headers, body) as response:
                 if response.status != 200:
-                    lease.outcome = None
+                    lease.outcome, lease.has_failed = None, response.status >= 500
                     raise Refused(response.status, await response.read(), response.headers)
                 station.started(lease)
                 if pins:

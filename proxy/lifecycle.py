@@ -10,7 +10,7 @@ from aiohttp import web
 from proxy import clock
 from proxy.app import App
 from proxy.connection import Shared
-from proxy.errors import Code
+from proxy.errors import Code, StationClosed
 from proxy.fleet import Fleet
 from proxy.llama import Llama, bearer, open_session
 from proxy.logs import log
@@ -95,17 +95,17 @@ async def _part(app: App) -> None:
         await asyncio.wait(app.in_progress, timeout=settings.drain_timeout)
     for station in stations:
         station.interrupt(Code.SHUTTING_DOWN, "the proxy is shutting down")
-    if app.fleet.shared.store.is_persistent:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(settings.save_timeout):
-                await asyncio.gather(*(_save(station) for station in stations if station.connection.shelf.is_visible))
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(settings.save_timeout):
+            await asyncio.gather(*(_save(station) for station in stations))
 
 
 async def _save(station: Station) -> None:
-    table = station.state.table
-    await station.until(lambda: station.closed is not None or not table.claims)
-    while station.closed is None and (chore := station.scheduler.parting_chore(clock.now())) is not None:
-        await station.do_chore(chore)
+    saves = station.connection.store.is_persistent and station.connection.shelf.is_visible
+    with contextlib.suppress(StationClosed):
+        await station.until(lambda: not station.state.table.claims)
+        while station.closed is None and (chore := station.scheduler.parting_chore(clock.now(), saves=saves)):
+            await station.do_chore(chore)
 
 
 async def _cancel(tasks: list["asyncio.Task[object]"]) -> None:

@@ -14,6 +14,7 @@ from proxy import sse
 
 Json = dict[str, Any]
 NO_REUSE = {"Connection": "close"}  # after a stream the server closes the connection, though it says keep-alive
+ANSWER_S = 10.0
 _CONNECT_TIMEOUT_S = 5
 _IDLE_CONNECTION_S = 2  # llama-server drops idle connections after 5 s, and a POST on a dropped one is not retried
 
@@ -95,6 +96,13 @@ class Llama:
         query = URL().with_query(model=self.model, autoload="false").raw_query_string if self.model else ""
         async with self.open("GET", f"{path}?{query}" if query else path, self.credentials, None) as reply:
             return await _read_json(reply)
+
+    async def get_soon(self, path: str) -> Any:
+        """For what the server answers at once, however busy its slots are."""
+        try:
+            return await asyncio.wait_for(self.get(path), ANSWER_S)
+        except TimeoutError:
+            raise Unreachable(f"{self.url}: no answer in {ANSWER_S:g} s") from None
 
     async def post(self, path: str, body: Json) -> Any:
         async with self._posting(path, body) as reply:

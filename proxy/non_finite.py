@@ -40,16 +40,18 @@ class Examiner:
 
     async def is_finite_elsewhere(self, reply_text: str) -> bool:
         """While the reply goes on, since stopping a legitimate one would change the answer."""
-        turn = Turn(scope=self._lease.turn.scope, is_probe=True)
         try:
-            tokens = await self._tokens(reply_text)
+            if not (tokens := await self._tokens(reply_text)):
+                return True
+            turn = Turn(scope=self._lease.turn.scope, probe_tokens=len(tokens))
             async with self._station.lease(turn, is_retry=True) as lease:
                 await self._station.look_before_sending()
-                if lease.slot is not None:
-                    self._station.state.replace(lease.slot, Content(is_known=False))
+                executor = Executor(self._station, lease, turn.scope, self._trace)
+                await executor.scrub()
+                self._station.state.replace(executor.slot, Content(is_known=False, held_tokens=len(tokens)))
                 is_finite = await self._ask(lease, tokens)
                 if not is_finite:
-                    await Executor(self._station, lease, turn.scope, self._trace).flush(len(tokens))
+                    await executor.flush(len(tokens))
                 return is_finite
         except (ServerError, Displaced, ProxyError):
             return True

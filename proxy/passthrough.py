@@ -3,23 +3,26 @@
 import contextlib
 import re
 import unicodedata
+from collections.abc import Mapping
 
+import aiohttp
 from aiohttp import web
 
 from policies.contents import Scope
 from policies.turns import Outcome, Turn
 from proxy import bodies, headers, sse
 from proxy.downstream import Downstream
-from proxy.errors import Code, Displaced, ProxyError
+from proxy.errors import Code, Displaced, ProxyError, StationClosed
 from proxy.executor import Executor
 from proxy.fleet import Fleet
 from proxy.incoming import target_of
-from proxy.llama import NO_REUSE
+from proxy.llama import NO_REUSE, Unreachable
 from proxy.station import Station
 from proxy.store import NAME_PREFIX
 from proxy.trace import Trace
 from proxy.upstream import Upstream
 
+_Reply = tuple[int, Mapping[str, str], bytes]
 _TAKES_SLOTS = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?|audio/transcriptions|systemone)")
 _SLOT_ACTION = re.compile(r"/slots/.*", re.DOTALL)
 _SLOT_ID = re.compile(r"/slots/(\d{1,6})")
@@ -27,13 +30,19 @@ _SLOT_ID = re.compile(r"/slots/(\d{1,6})")
 
 async def relay(request: web.BaseRequest, body: bytes, upstream: Upstream, downstream: Downstream) -> int:
     """Returns the status. The caller ends the reply."""
-    sent = headers.for_upstream(request.headers)
-    sent.update(NO_REUSE)
-    async with upstream.llama.open(request.method, target_of(request), sent, body or None) as response:
+    async with _opened(request, body, upstream) as response:
         await downstream.open(response.status, response.headers)
         async for chunk in response.content.iter_any():
             await downstream.write(chunk)
         return response.status
+
+
+def _opened(
+    request: web.BaseRequest, body: bytes, upstream: Upstream
+) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    sent = headers.for_upstream(request.headers)
+    sent.update(NO_REUSE)
+    return upstream.llama.open(request.method, target_of(request), sent, body or None)
 
 
 async def pass_through(request: web.BaseRequest, body: bytes, fleet: Fleet, downstream: Downstream) -> None:
@@ -44,13 +53,8 @@ async def pass_through(request: web.BaseRequest, body: bytes, fleet: Fleet, down
     if request.method == "GET" and path in ("/models", "/v1/models") and len(fleet.upstreams) > 1:
         await downstream.send_json(200, {}, await fleet.models(credentials))
     elif is_post and (_TAKES_SLOTS.fullmatch(path) or _SLOT_ACTION.fullmatch(path) or path == "/lora-adapters"):
-        upstream = (await fleet.serving(model, credentials))[0]
-        turn = _turn_for(request, body, fleet.settings.max_nesting)
-        station = await upstream.station(model, request.query)
-        if station is None:
-            await relay(request, body, upstream, downstream)
-        else:
-            await _relay_in_turn(request, body, upstream, station, turn, downstream)
+        upstreams = await fleet.serving(model, credentials)
+        await downstream.send(*await _on_upstreams(request, body, upstreams, model, fleet.settings.max_nesting))
     else:
         await relay(request, body, fleet.any_for(model), downstream)
     await downstream.end()
@@ -71,32 +75,56 @@ def _turn_for(request: web.BaseRequest, body: bytes, max_nesting: int) -> Turn:
     return Turn(client_slot=int(slot[1]))
 
 
-async def _relay_in_turn(
-    request: web.BaseRequest, body: bytes, upstream: Upstream, station: Station, turn: Turn, downstream: Downstream
-) -> None:
-    async with station.guard():
-        while not downstream.is_open:
+async def _on_upstreams(
+    request: web.BaseRequest, body: bytes, upstreams: list[Upstream], model: str, max_nesting: int
+) -> _Reply:
+    """Adapters change on every server. Work that any server can do goes to the first one that lives."""
+    reply = None
+    for upstream in upstreams:
+        turn = _turn_for(request, body, max_nesting)
+        try:
+            station = await upstream.station(model, request.query)
+            reply = await (
+                _fetch(request, body, upstream) if station is None else _in_turn(request, body, upstream, station, turn)
+            )
+        except (Unreachable, StationClosed):
+            upstream.doubt()
+            if turn.width or upstream is upstreams[-1]:
+                raise
+        if reply is not None and not (turn.needs_whole_server and reply[0] == 200):
+            break
+    assert reply is not None
+    return reply
+
+
+async def _fetch(request: web.BaseRequest, body: bytes, upstream: Upstream) -> _Reply:
+    """The whole reply, so that a slow client holds no slot."""
+    async with _opened(request, body, upstream) as response:
+        return response.status, response.headers, await response.read()
+
+
+async def _in_turn(request: web.BaseRequest, body: bytes, upstream: Upstream, station: Station, turn: Turn) -> _Reply:
+    async with station.guard() as guard:
+        while True:
             with contextlib.suppress(Displaced):
                 async with station.lease(turn) as lease:
                     await station.look_before_sending()
                     if turn.needs_whole_server:
-                        await _change_adapters(request, body, upstream, station, downstream)
-                        return
+                        await _forget_cached(station)
+                        guard.is_answering = True
+                        try:
+                            return await _fetch(request, body, upstream)
+                        finally:
+                            station.close(Code.UPSTREAM_DOWN, "the server's adapters have changed")
                     pins = turn.client_slot is not None
                     async with station.call(lease, pins=pins, floats=not pins, width=turn.width):
                         lease.outcome = Outcome()
-                        await relay(request, body, upstream, downstream)
+                        return await _fetch(request, body, upstream)
 
 
-async def _change_adapters(
-    request: web.BaseRequest, body: bytes, upstream: Upstream, station: Station, downstream: Downstream
-) -> None:
-    """The server would go on using what it cached under the old scales."""
-    for slot in station.state.table.free_slots():
+async def _forget_cached(station: Station) -> None:
+    """The server would go on using what it cached under the old adapter scales."""
+    for slot in station.state.table.slots:
         if not slot.content.is_empty and station.state.traits.has_adapters:
             with station.chore_on(slot) as chore:
                 await Executor(station, chore, Scope(), Trace("chore")).scrub(erase_first=True)
-    try:
-        await relay(request, body, upstream, downstream)
-    finally:
-        station.close(Code.UPSTREAM_DOWN, "the server's adapters have changed")

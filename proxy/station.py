@@ -53,7 +53,7 @@ class Station:
         self._rendering: set[object] = set()
         self.surveyor = Surveyor(connection, state.table)
         self._spawn(self._survey())
-        self._spawn(self._watch_for_stall())
+        self._stall_watch = asyncio.create_task(self._watch_for_stall())
         self.settle()
 
     @property
@@ -67,8 +67,7 @@ class Station:
     @contextlib.asynccontextmanager
     async def guard(self) -> AsyncIterator[Guard]:
         """Whatever waits inside ends with StationClosed when the station closes."""
-        if self.closed is not None:
-            raise StationClosed(self.closed.code, str(self.closed))
+        self._ensure_open()
         if not self._guards:
             self.progress_at = clock.now()
         guard = Guard(asyncio.timeout(None))
@@ -82,9 +81,11 @@ class Station:
             raise guard.error from None
         finally:
             self._guards.discard(guard)
+            self._end_stall_watch()
 
     @contextlib.asynccontextmanager
     async def lease(self, turn: Turn, *, is_retry: bool = False) -> AsyncIterator[Lease]:
+        self._ensure_open()
         queue, limit = self.state.queue, self.connection.settings.max_queue
         grant = self._grants[turn] = asyncio.get_running_loop().create_future()
         queue.insert(0 if is_retry else len(queue), turn)
@@ -106,6 +107,7 @@ class Station:
         self, claim: Claim, *, pins: bool = True, floats: bool = False, width: int = 1
     ) -> AsyncIterator[Call]:
         """Waits until a request is safe to send. The server must have finished it when the block ends normally."""
+        self._ensure_open()
         call = Call(pins, floats, width)
         gate = self._gates[claim] = asyncio.get_running_loop().create_future()
         self._table.ask_to_send(claim, call)
@@ -131,6 +133,8 @@ class Station:
 
     @contextlib.contextmanager
     def chore_on(self, slot: Slot) -> Iterator[Chore]:
+        if not slot.is_free:
+            raise Displaced
         chore = Chore()
         self._table.take(chore, slot)
         try:
@@ -167,6 +171,7 @@ class Station:
 
     async def look_before_sending(self) -> None:
         """Someone may have bypassed the proxy. Older builds answer only between batches, so a prefill excuses it."""
+        self._ensure_open()
         prefilling = (
             each for each in self.state.leases() if each.call and each.call.is_sent and not each.has_first_token
         )
@@ -175,6 +180,7 @@ class Station:
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
+            self._ensure_open()
             self._changed.clear()
             await self._changed.wait()
 
@@ -227,6 +233,7 @@ class Station:
             task.cancel()
         if self._quiet_timer is not None:
             self._quiet_timer.cancel()
+        self._end_stall_watch()
 
     def interrupt(self, code: Code, message: str) -> None:
         ends_answers = code in (Code.UPSTREAM_STALLED, Code.SHUTTING_DOWN)
@@ -234,6 +241,10 @@ class Station:
             if guard.error is None and (ends_answers or not guard.is_answering):
                 guard.error = StationClosed(code, message)
                 guard.timeout.reschedule(0)
+
+    def _ensure_open(self) -> None:
+        if self.closed is not None:
+            raise StationClosed(self.closed.code, str(self.closed))
 
     def _open_gates(self) -> None:
         if self.closed is not None:
@@ -276,10 +287,16 @@ class Station:
         while (left_s := stall_s - self.stalled_seconds) > 0:
             await asyncio.sleep(left_s)
         log.error("server is stuck", upstream=label, seconds=stall_s)
-        self.close(
-            Code.UPSTREAM_STALLED, f"llama-server at {label} made no progress for {stall_s:g} s (--stall-timeout)"
-        )
-        self._on_stall(self)
+        message = f"llama-server at {label} made no progress for {stall_s:g} s (--stall-timeout)"
+        self.interrupt(Code.UPSTREAM_STALLED, message)
+        if self.closed is None:
+            self.close(Code.UPSTREAM_STALLED, message)
+            self._on_stall(self)
+
+    def _end_stall_watch(self) -> None:
+        """It outlives the station while replies that were spared still run."""
+        if self.closed is not None and not self._guards:
+            self._stall_watch.cancel()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

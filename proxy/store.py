@@ -85,7 +85,11 @@ class Store:
         if name is not None:
             self._being_saved[name] = expected
             if shelf.is_visible:
-                await asyncio.wrap_future(self._later(lambda: self._index.begin(name)))
+                try:
+                    await asyncio.wrap_future(self._later(lambda: self._index.begin(name)))
+                except asyncio.CancelledError:
+                    self.abandon(shelf, name)
+                    raise
         return name
 
     def commit(self, shelf: Shelf, snapshot: Snapshot) -> bool:

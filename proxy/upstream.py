@@ -18,13 +18,12 @@ from proxy.access import Access
 from proxy.chores import probe_at_start, run_chore
 from proxy.connection import Connection, Shared
 from proxy.errors import Code, ProxyError
-from proxy.llama import Llama, Refused, ServerError, Unreachable
+from proxy.llama import ANSWER_S, Llama, Refused, ServerError, Unreachable
 from proxy.logs import log, warn_once
 from proxy.non_finite import passes_canary
 from proxy.station import Station
 
 _POLL_S = 1.0
-_ANSWER_S = 10.0
 
 
 class Health(StrEnum):
@@ -165,7 +164,7 @@ class Upstream:
     async def _refresh(self) -> None:
         before = self.health
         try:
-            async with asyncio.timeout(_ANSWER_S):
+            async with asyncio.timeout(ANSWER_S):
                 await self._read_state()
             self.health = Health.READY
         except Refused as refusal:
@@ -173,7 +172,7 @@ class Upstream:
         except Unreachable as error:
             self.health, self.problem = Health.DOWN, str(error)
         except TimeoutError:
-            self.health, self.problem = Health.DOWN, f"{self.url}: no answer in {_ANSWER_S:g} s"
+            self.health, self.problem = Health.DOWN, f"{self.url}: no answer in {ANSWER_S:g} s"
             before = Health.DOWN  # it may only be busy, so what runs there is left to the stall watch
         self._is_doubted = False
         if self.health is not before:
@@ -226,6 +225,9 @@ class Upstream:
                 self._only_relay(f"it does not report its slots ({refusal})")
                 return None
             raise Unreachable(f"{self.url}: {refusal}") from None
+        except (KeyError, TypeError, AttributeError):
+            self._only_relay("it does not describe its slots as llama-server does")
+            return None
 
     async def _open_station(self, model: str | None, autoload: str | None) -> Station | None:
         def llama() -> Llama:

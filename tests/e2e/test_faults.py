@@ -19,7 +19,11 @@ def assert_recovers(proxy):
     eventually(lambda: set(proxy.slot_states()) <= {"empty", "warm", "spare"})
 
 
-@pytest.mark.parametrize("layout", [(), ("--cache-ram", "0", "-np", "3", "-kvu")], ids=["no-flags", "unannounced"])
+@pytest.mark.parametrize(
+    "layout",
+    [(), pytest.param(("--cache-ram", "0", "-np", "3", "-kvu"), marks=pytest.mark.extended)],
+    ids=["no-flags", "unannounced"],
+)
 def test_three_requests_that_overflow_a_shared_pool_all_succeed(rig, layout):
     server = rig.server("dense", "-c", "4096", *layout)
     proxy = rig.proxy(server)
@@ -68,7 +72,13 @@ def test_a_server_killed_while_streaming_and_queueing_comes_back_with_another_mo
     assert_same_as_cold(server, "hybrid", agent.send(proxy))
 
 
-@pytest.mark.parametrize("moment", ["action=restore", "action=save", '"return_progress"'])
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "action=restore",
+        *(pytest.param(each, marks=pytest.mark.extended) for each in ("action=save", '"return_progress"')),
+    ],
+)
 def test_a_server_killed_during_a_step_costs_only_a_retry(rig, moment):
     server = rig.server("hybrid", "-np", "1", *rig.recommended)
 
@@ -167,7 +177,7 @@ def test_limits_and_bad_input_get_a_quick_clear_refusal(rig):
     for (status, message), expected_status, cause in cases:
         assert status == expected_status and cause in message, message
     for path in (CHAT, "/v1/responses", "/v1/messages", "/completion"):
-        for junk in (None, 7, [None], {"a": 1}, [{"role": 7, "content": {"text": []}, "type": []}]):
+        for junk in (None, 7, [None], {}, {"a": 1}, [{"role": 7, "content": {"text": []}, "type": []}]):
             body = dict.fromkeys(("messages", "input", "prompt", "tools", "system", "lora", "model"), junk)
             assert proxy.post(path, body | {"max_tokens": 1}).status_code < 500, (path, junk)
 

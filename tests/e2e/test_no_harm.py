@@ -52,6 +52,15 @@ def test_a_server_that_clears_idle_slots_is_noticed_at_start_if_it_can_save(rig)
     assert [line["flags"] for line in proxy.events("better server flags")] == ["--cache-ram 0"]
 
 
+def test_a_server_without_a_prompt_cache_is_not_warmed_for_long(rig):
+    server, proxy = rig.pair("dense", "--no-cache-prompt")
+    for name in "ab":
+        talk(name, 100).send(proxy)
+    answer, prefilled = talk("c", 100).cost(proxy, server)
+    assert prefilled == answer.prompt_tokens
+    assert [line["flags"] for line in proxy.events("better server flags")] == ["--cache-prompt"]
+
+
 def test_an_edit_is_left_to_cache_reuse(rig):
     server, proxy = rig.pair("dense", "--cache-reuse", "16")
     agent = talk("a", 50)

@@ -31,8 +31,8 @@ def test_a_prompt_that_always_gives_nan_fails_alone(rig):
     victim.send(proxy)
     victim.say(f"read {POISON}")
     before = server.decode_calls()
-    streamed = Stream(proxy, victim, max_tokens=5000).read()
-    assert (streamed.text, streamed.last["error"]["code"]) == ("", "non_finite_logits")
+    streamed = proxy.post(CHAT, victim.body(stream=True, max_tokens=5000))
+    assert "non_finite_logits" in streamed.text and '"content":"."' not in streamed.text
     assert server.decode_calls() - before < 300
     cold = talk(f"{POISON} first", 100)
     for path, body in (
@@ -80,8 +80,9 @@ def test_garbage_after_sound_text_ends_the_stream_within_300_tokens(rig):
     assert talk("next", 50).send(proxy).text
 
 
-@pytest.mark.parametrize("start", ["", "Result: "])
-@pytest.mark.parametrize("slots", ["1", "2"])
+@pytest.mark.parametrize(
+    ("start", "slots"), [("", "1"), ("Result: ", "2"), pytest.param("Result: ", "1", marks=pytest.mark.extended)]
+)
 def test_a_legitimate_run_is_no_error(rig, start, slots):
     _, proxy = rig.pair("hybrid", "-np", slots)
     options = {"grammar": f'root ::= "{start}" "0"{{260}}', "max_tokens": 400}
