@@ -64,8 +64,8 @@ class Executor:
             except Refused as refusal:
                 if PoolOverflow.MESSAGE in refusal.message:
                     raise PoolOverflow from None
-                if isinstance(step, Scrub) and self.state.traits.has_adapters:
-                    raise  # the slot may hold another adapter's state
+                if turn.is_unaided:
+                    raise  # only a scrub that the answer depends on is tried again
                 log.warning("step failed", step=type(step).__name__.lower(), status=refusal.status)
                 turn.is_unaided, lease.may_save = True, False
             self.station.settle()

@@ -177,8 +177,8 @@ class Upstream:
         self._is_doubted = False
         if self.health is not before:
             log.info("upstream", upstream=self.url, health=self.health)
-            if (refusal_now := self.refusal("")) is not None and self.health is not Health.READY:
-                self.close(refusal_now.code, str(refusal_now))
+            if self.health is not Health.READY and (why := self.refusal("")):
+                self.close(why.code, str(why))
                 self.access.expire()
 
     async def _read_state(self) -> None:
