@@ -1,8 +1,8 @@
 """llama-server's HTTP API. Every call that the project itself makes to a server goes through here."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -108,6 +108,20 @@ class Llama:
         async with self._posting(path, body) as reply:
             return await _read_json(reply)
 
+    async def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
+        """The server notices a hang-up on a stream much sooner than on any other request."""
+        async with self._posting(path, body | {"stream": True}) as reply:
+            if reply.status != 200:
+                raise Refused(reply.status, await reply.read())
+            splitter = sse.EventSplitter()
+            async for chunk in reply.content.iter_any():
+                for event in splitter.feed(chunk):
+                    data = sse.json_object(sse.data_of(event) or b"")
+                    if "error" in data:
+                        raise Refused(500, orjson.dumps(data))
+                    if data:
+                        yield data
+
     async def cors_headers(self, origin: str | None) -> dict[str, str]:
         """What the server would tell a browser on this origin."""
         if origin is None:
@@ -142,30 +156,21 @@ class Llama:
             "logit_bias": [
                 ["a", 100]
             ],  # one token is sampled all the same, and half a character would hide its logprobs
-            "stream": True,  # the server notices a hang-up on a stream much sooner
             "return_progress": True,
             "response_fields": ["id_slot", "timings", "stop"],
         }
         result = None
         logprobs = {}
-        async with self._posting("/completion", body | (options or {})) as reply:
-            if reply.status != 200:
-                raise Refused(reply.status, await reply.read())
-            splitter = sse.EventSplitter()
-            async for chunk in reply.content.iter_any():
-                for event in splitter.feed(chunk):
-                    data = sse.json_object(sse.data_of(event) or b"")
-                    if "error" in data:
-                        raise Refused(500, orjson.dumps(data))
-                    if (progress := data.get("prompt_progress")) and on_progress:
-                        on_progress(progress["cache"], progress["processed"])
-                    for token in data.get("completion_probabilities") or ():
-                        logprobs = {top["id"]: top["logprob"] for top in token.get("top_logprobs", ())}
-                    if data.get("stop"):
-                        spent = data["timings"]
-                        result = Prefilled(
-                            data["id_slot"], spent["cache_n"], spent["prompt_n"], spent["prompt_ms"] / 1e3, logprobs
-                        )
+        async with aclosing(self.stream("/completion", body | (options or {}))) as events:
+            async for data in events:
+                if (progress := data.get("prompt_progress")) and on_progress:
+                    on_progress(progress["cache"], progress["processed"])
+                for token in data.get("completion_probabilities") or ():
+                    logprobs = {top["id"]: top["logprob"] for top in token.get("top_logprobs", ())}
+                if data.get("stop"):
+                    spent = data["timings"]
+                    seconds = spent["prompt_ms"] / 1e3
+                    result = Prefilled(data["id_slot"], spent["cache_n"], spent["prompt_n"], seconds, logprobs)
         if result is None:
             raise Unreachable(f"{self.url}: the reply to a prefill was cut short")
         return result
@@ -191,9 +196,9 @@ class Llama:
             return refusal.status == 400
         return False
 
-    async def overwrite(self, slot: int, options: Json | None = None) -> Prefilled:
+    async def overwrite(self, slot: int) -> Prefilled:
         """Replace a slot's state with one token. On older builds nothing else drops its checkpoints."""
-        return await self.prefill([0], slot, (options or {}) | {"cache_prompt": False})
+        return await self.prefill([0], slot, {"cache_prompt": False})
 
     async def erase(self, slot: int) -> int:
         return int((await self.post(f"/slots/{slot}?action=erase", {}))["n_erased"])

@@ -52,3 +52,7 @@ URL = Parsed("url", upstream_url)
 ADDRESS = Parsed("host:port", listen_address)
 SIZE = Parsed("size", size_in_bytes)
 PROFILE = Parsed("file", _profile)
+
+proxy_url = click.option(
+    "--url", type=URL, default=f"http://{DEFAULT_LISTEN}", envvar="USHER_URL", show_envvar=True, help="The proxy."
+)

@@ -115,14 +115,7 @@ _CLIENTS: dict[str, tuple[Callable[[Target], str], str]] = {
 
 @click.command()
 @click.argument("client", type=click.Choice(list(_CLIENTS)))
-@click.option(
-    "--url",
-    type=options.URL,
-    default=f"http://{options.DEFAULT_LISTEN}",
-    envvar="USHER_URL",
-    show_envvar=True,
-    help="The proxy, as the client reaches it.",
-)
+@options.proxy_url
 @click.option("--api-key", metavar="KEY", envvar="USHER_API_KEY", show_envvar=True, help="The server's key, if any.")
 @click.option("--model", metavar="NAME", help="Which of several. By default the only one, or the only loaded one.")
 @click.option(

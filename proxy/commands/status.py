@@ -24,14 +24,7 @@ _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 
 
 @click.command()
-@click.option(
-    "--url",
-    type=options.URL,
-    default=f"http://{options.DEFAULT_LISTEN}",
-    envvar="USHER_URL",
-    show_envvar=True,
-    help="The proxy's address.",
-)
+@options.proxy_url
 @click.option("--api-key", metavar="KEY", envvar="USHER_API_KEY", show_envvar=True, help="A key that the server takes.")
 @click.option("--last", type=click.IntRange(min=1), default=10, metavar="N", help="Requests and conversations to list.")
 @click.option("--json", "as_json", is_flag=True, help="Print all of /usher/status.")

@@ -2,13 +2,10 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import orjson
-
-from proxy import sse
 from proxy.commands.doctor.answers import Answer
 from proxy.commands.doctor.report import DoctorError, Inconclusive
 from proxy.llama import Json, Llama, Prefilled, Refused, ServerError, Unreachable
@@ -79,28 +76,13 @@ class Patient:
         """Forces whole words: the server reports nothing for half a character. Log-probabilities stay the model's."""
         return {"n_predict": tokens, "temperature": 0, "logit_bias": [[self.words[1], 1000]]}
 
-    async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
-        headers = {"Content-Type": "application/json", **self.llama.credentials}
-        routed = {"model": self.llama.model} if self.llama.model else {}
-        async with self.llama.open("POST", path, headers, orjson.dumps(body | routed | {"stream": True})) as reply:
-            if reply.status != 200:
-                raise Refused(reply.status, await reply.read())
-            splitter = sse.EventSplitter()
-            async for chunk in reply.content.iter_any():
-                for event in splitter.feed(chunk):
-                    data = sse.json_object(sse.data_of(event) or b"")
-                    if "error" in data:
-                        raise Refused(500, orjson.dumps(data))
-                    if data:
-                        yield data
-
     async def overwrite(self, slot: int) -> None:
         await self.llama.overwrite(await self.claim(slot))
 
     async def save(self, slot: int) -> int:
         """The size of the file in bytes."""
         size = (await self.llama.save(await self.claim(slot), SNAPSHOT)).size_bytes
-        self.has_saved = self.has_saved or size > 0
+        self.has_saved = True
         return size
 
     async def restore(self, slot: int, *, drop_checkpoints: bool = True) -> None:

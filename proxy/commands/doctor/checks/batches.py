@@ -36,7 +36,7 @@ async def split_batches(patient: Patient, _: Report) -> Outcome:
 async def _count_batches(patient: Patient, path: str, body: Json) -> int:
     """The server reports progress once per batch, so this needs no --metrics and ignores other clients."""
     body |= {"id_slot": await patient.claim(patient.slots[0]), "cache_prompt": False, "return_progress": True}
-    reports = [event.get("prompt_progress", {}) async for event in patient.stream(path, body)]
+    reports = [event.get("prompt_progress", {}) async for event in patient.llama.stream(path, body)]
     batches = len({report["processed"] for report in reports if report.get("processed")})
     if not batches:
         raise Inconclusive("the server does not report a prompt's progress")

@@ -11,14 +11,10 @@ async def saving_obstacle(patient: Patient) -> Refused | None:
     """Why a slot cannot be saved. Only a real save tells: a projector or a read-only folder shows no sooner."""
     await patient.overwrite(patient.slots[0])
     try:
-        # Older builds answer 200 when they could not write the file.
-        return (
-            None
-            if await patient.save(patient.slots[0])
-            else Refused(200, b'{"error":{"message":"with 0 bytes written"}}')
-        )
+        await patient.save(patient.slots[0])
     except Refused as refusal:
         return refusal
+    return None
 
 
 def _blames_projector(obstacle: Refused | None) -> bool:
@@ -97,6 +93,5 @@ async def _save_a_prompt(patient: Patient, report: Report) -> list[int]:
         raise Inconclusive("the server cannot save a slot")
     prompt = patient.prompt(min(_RESTORED_TOKENS, patient.context - 16))
     await patient.prefill(prompt, patient.slots[0], cold=True)
-    if not await patient.save(patient.slots[0]):
-        raise Inconclusive("the server could not write the snapshot")
+    await patient.save(patient.slots[0])
     return prompt

@@ -27,7 +27,7 @@ class _Bystander:
 
     async def _listen(self, patient: Patient, slot: int) -> None:
         body = {"prompt": patient.prompt(4), "id_slot": slot} | patient.generating(patient.context // 2)
-        async for _ in patient.stream("/completion", body):
+        async for _ in patient.llama.stream("/completion", body):
             self.arrivals.append(time.perf_counter())
 
     async def wait_for_tokens(self, count: int) -> None:
