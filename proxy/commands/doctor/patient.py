@@ -79,11 +79,9 @@ class Patient:
     async def overwrite(self, slot: int) -> None:
         await self.llama.overwrite(await self.claim(slot))
 
-    async def save(self, slot: int) -> int:
-        """The size of the file in bytes."""
-        size = (await self.llama.save(await self.claim(slot), SNAPSHOT)).size_bytes
+    async def save(self, slot: int) -> None:
+        await self.llama.save(await self.claim(slot), SNAPSHOT)
         self.has_saved = True
-        return size
 
     async def restore(self, slot: int, *, drop_checkpoints: bool = True) -> None:
         if drop_checkpoints:
