@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.commands.bench.measure import run_workload
+from proxy.commands.bench.measure import play_workload, run_workload
 from proxy.commands.bench.workloads import swarm
 from tests.rig.talk import Stream, eventually, talk, together
 
@@ -21,6 +21,21 @@ def test_a_swarm_uses_both_servers_and_stays_near_its_floor(rig):
     print("prefilled / floor:", result.over_floor, result.prefilled_by_server)
     assert not result.failures and min(result.prefilled_by_server) > result.prefilled / 5
     assert result.over_floor <= 1.5
+
+
+@pytest.mark.extended
+def test_a_server_killed_under_a_swarm_fails_only_what_had_begun_to_answer(rig):
+    servers, proxy = fleet(rig, ["hybrid", "hybrid"])
+    finished = []
+
+    def kill_after_six(reply):
+        finished.append(reply)
+        if len(finished) == 6:
+            next((server for server in servers if not server.is_idle()), servers[0]).kill()
+
+    replies = play_workload(swarm(waves=1), proxy.url, kill_after_six)
+    assert len(replies) == 30 and all(reply.text for reply in replies)
+    assert [upstream["ready"] for upstream in proxy.status()["upstreams"]].count(True) == 1
 
 
 def test_a_request_goes_to_a_server_that_has_its_model(rig):
