@@ -3,8 +3,10 @@
 from policies.prompts import CHARS_PER_TOKEN, Outline
 from policies.state import ServerState
 
+_TURNS = 4  # a conversation stays with its server, so it meets the same crowd again
 
-def seconds_until_first_token(outline: Outline, state: ServerState, arriving: list[Outline]) -> float:
+
+def expected_wait_seconds(outline: Outline, state: ServerState, arriving: list[Outline]) -> float:
     """`arriving` are the requests sent to this server that have no slot yet."""
     present = {slot.content.conversation.outline.preamble for slot in state.table.slots if slot.content.conversation}
     leases = [lease for lease in state.leases() if not lease.is_over]
@@ -13,6 +15,6 @@ def seconds_until_first_token(outline: Outline, state: ServerState, arriving: li
         tokens += (each.chars - (each.preamble_chars if each.preamble in present else 0)) // CHARS_PER_TOKEN
         present.add(each.preamble)
     ahead = len(leases) + len(arriving)
-    # A reply in progress slows a prefill beside it; with no slot free, whole replies must end first.
-    replies = ahead / state.traits.slot_count + max(0, ahead + 1 - state.traits.slot_count)
-    return state.costs.prefill_seconds(tokens) + replies * (state.costs.reply_seconds or 1.0)
+    # A turn in progress slows those beside it; with no slot free, whole turns must end first.
+    turns = ahead / state.traits.slot_count + max(0, ahead + 1 - state.traits.slot_count)
+    return state.costs.prefill_seconds(tokens) + _TURNS * turns * (state.costs.turn_seconds or 1.0)

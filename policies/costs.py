@@ -43,6 +43,7 @@ class Costs:
     seconds_per_prompt_token: float | None = None
     reply_tokens: float | None = None
     reply_seconds: float | None = None
+    turn_seconds: float | None = None
     _draft_speedup: dict[bool, float] = field(default_factory=dict)  # by whether the slot was restored
 
     def observe_prefill(self, tokens: int, seconds: float) -> None:
@@ -55,6 +56,9 @@ class Costs:
         if accepted_drafts is not None and tokens > 1:
             speedup = tokens / max(1, tokens - accepted_drafts)
             self._draft_speedup[restored] = _blend(self._draft_speedup.get(restored), speedup)
+
+    def observe_turn(self, seconds: float) -> None:
+        self.turn_seconds = _blend(self.turn_seconds, seconds)
 
     def prefill_seconds(self, tokens: int) -> float:
         return tokens * (self.seconds_per_prompt_token or 0.001)

@@ -123,6 +123,7 @@ def _learn_costs(lease: Lease, outcome: Outcome, prefilled: int, state: ServerSt
     if outcome.prefill_seconds is not None:
         state.costs.observe_prefill(prefilled, outcome.prefill_seconds)
     if outcome.reply_seconds is not None:
+        state.costs.observe_turn((outcome.prefill_seconds or 0) + outcome.reply_seconds)
         restored = lease.slot is not None and lease.slot.content.was_restored
         state.costs.observe_reply(outcome.reply_tokens, outcome.reply_seconds, outcome.accepted_drafts, restored)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import aiohttp
 
-from policies.balancing import seconds_until_first_token
+from policies.balancing import expected_wait_seconds
 from policies.prompts import Json
 from policies.turns import Turn
 from proxy.connection import Shared
@@ -51,7 +51,7 @@ class Fleet:
             arriving = [other.prompt.outline for other in upstream.arrivals if other.prompt is not None]
             if (station := upstream.stations.get(upstream.station_key(model))) is None:
                 return _LOAD_MODEL_S + len(arriving)
-            return seconds_until_first_token(prompt.outline, station.state, arriving)
+            return expected_wait_seconds(prompt.outline, station.state, arriving)
 
         chosen = next((upstream for upstream in upstreams if upstream.index == conversation.home), None)
         chosen = chosen or (upstreams[0] if len(upstreams) == 1 else min(upstreams, key=wait_s))

@@ -54,7 +54,11 @@ def test_a_setting_that_breaks_a_real_server_is_more_than_chance(rig):
 def start_soak(rig):
     """A long soak, and its server, once the runs have begun."""
     command = rig.server_command("dense", "-c", 512, "-np", 1, *rig.recommended)
-    doctor = subprocess.Popen([USHER, "doctor", "--json", "--soak", "100", "--", *command], stdout=subprocess.PIPE)
+    doctor = subprocess.Popen(
+        [USHER, "doctor", "--json", "--soak", "100", "--", *command],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    )
     snapshot = rig.slot_dir / "usher-doctor.bin"
     while not (snapshot.exists() and snapshot.stat().st_size > 100_000):
         assert doctor.poll() is None

@@ -138,7 +138,7 @@ def test_several_models_and_what_is_down(rig, page, tmp_path):
                 for name in ("dense", "swa")
             )
             expect(dense.locator(".state.busy")).to_have_count(1)
-        expect(page.locator("#requests .tag.bad")).to_have_text("client_left")
+        expect(page.locator("#requests .tag.bad")).to_have_text("client_left · 200")
         for server in (dense, swa):
             expect(server.locator(".lane.slot")).to_have_count(2)
             assert len(ids(server.locator(".bar.generate"), "data-request")) == 1
