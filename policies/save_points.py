@@ -15,6 +15,7 @@ from policies.turns import Lease
 
 # How many restores to expect of a snapshot.
 _SURE, _LIKELY, _UNLIKELY = 1.0, 0.25, 0.05
+_MIN_PREAMBLE_TOKENS = 32  # a shorter one is not worth the decode call of a stop
 _MAX_RUNGS = 16
 _FIRST_RUNG_TOKENS = 1024
 _MAX_WAITING_COMPARED = 64
@@ -49,7 +50,8 @@ def _candidates(
     assert turn.prompt is not None
     for other in _other_prompts(lease, state):
         yield min(common_prefix(other, tokens), landmarks.tail), _SURE, Kind.SHARED
-    yield landmarks.preamble, _LIKELY, Kind.SHARED
+    if landmarks.preamble >= _MIN_PREAMBLE_TOKENS:
+        yield landmarks.preamble, _LIKELY, Kind.SHARED
     if turn.conversation is None or turn.conversation.role is Role.SIDE:
         return
     is_first_turn = turn.conversation.turns == 0
