@@ -130,13 +130,15 @@ class Conversations:
         parent = next((c for c in parents if c.role is not Role.SIDE), None)
         role = Role.SUB_AGENT if parent or hints.parent else Role.MAIN
         relatives = [c for c in same_hint if c.role is not Role.SIDE]
-        is_aside = not outline.tools and any(c.outline.system != outline.system for c in relatives)
+        # A title request can arrive before its conversation, which has tools or at least more text.
+        titles = [c for c in relatives if not c.outline.tools and c.turns <= 1]
+        titles = [c for c in titles if outline.tools or c.outline.chars < outline.chars]
+        is_aside = not outline.tools and any(c.outline.system != outline.system for c in relatives if c not in titles)
         if (hints.is_side and (parent is None or hints.parent)) or is_aside:
             role = Role.SIDE
-        elif outline.tools:
-            for earlier in relatives:  # a title request can arrive before its conversation
-                if not earlier.outline.tools and earlier.turns <= 1:
-                    earlier.role = Role.SIDE
+        else:
+            for title in titles:
+                title.role = Role.SIDE
         parent_id = parent.id if parent else None
         return Conversation(next(self._ids), owner, outline, role, hints.conversation, now, parent_id)
 

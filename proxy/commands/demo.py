@@ -42,8 +42,8 @@ def demo() -> None:
         model = _fetch("SmolLM2-135M", smol_model)
         click.echo(f"Server: {server}\nModel:  {model}\n")
         click.echo("A main agent gets a title and runs three sub-agents: first directly, then through usher.")
-        # Small, because two cores prefill only about 80 tokens a second.
-        workload = swarm(users=1, waves=1, turns=3, main_tokens=300, shared_tokens=500, turn_tokens=30, tools=False)
+        # Small, because two cores prefill only 80 to 200 tokens a second.
+        workload = swarm(users=1, waves=1, turns=3, main_tokens=300, shared_tokens=1500, turn_tokens=30, tools=False)
         arms = FreshServer([server, "-m", model, "--jinja", "-c", "8192"])
         rows = compare([Trial(workload, "direct", arms.direct), Trial(workload, "usher", arms.proxied)])
         _print_side_by_side(rows)

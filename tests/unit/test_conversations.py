@@ -79,6 +79,14 @@ def test_two_branches_that_both_go_on_become_two_conversations():
     assert registry.see(chat("s", *right, "x", "y")) is first and registry.change.kind is ChangeKind.EXTENDED
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_side_request_is_told_from_a_conversation_without_tools_whichever_comes_first(order):
+    registry = Registry()
+    bodies = [chat("Name this.", "hi"), chat("You are an agent with a long prompt.", "hi")]
+    seen = [registry.see(body, A) for body in bodies[::order]][::order]
+    assert [conversation.role for conversation in seen] == [Role.SIDE, Role.MAIN]
+
+
 def test_roles_without_any_header():
     registry = Registry()
     main = registry.see(chat("s", "hi", tools=TOOLS))
