@@ -95,8 +95,9 @@ class Examiner:
         if start is None:
             return pack()
         tokens = start + pack(await llama.tokenize(reply_text, add_special=False))
-        # One more token, since older builds abort on a prompt that the slot holds to the last token.
-        return tokens[: self._station.state.traits.context_tokens - 3] + tokens[-1:]
+        tokens = tokens[: self._station.state.traits.context_tokens - 3]
+        # A last token that breaks the run, since older builds abort on a prompt that the slot holds to its end.
+        return tokens + pack([int(tokens[-1] == 0)]) if tokens else tokens
 
     async def _ask(self, lease: Lease, tokens: Tokens) -> bool:
         if not tokens:

@@ -82,7 +82,7 @@ def test_two_branches_that_both_go_on_become_two_conversations():
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_side_request_is_told_from_a_conversation_without_tools_whichever_comes_first(order):
     registry = Registry()
-    bodies = [chat("Name this.", "hi"), chat("You are an agent with a long prompt.", "hi")]
+    bodies = [chat("Name this.", "The user said hi"), chat("You are an agent with a long prompt.", "hi")]
     seen = [registry.see(body, A) for body in bodies[::order]][::order]
     assert [conversation.role for conversation in seen] == [Role.SIDE, Role.MAIN]
 
