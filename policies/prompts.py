@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
+import msgspec
 
 from policies.tokens import Tokens
 
@@ -84,7 +84,7 @@ def chat_prompt(chat: Json) -> Prompt:
         text = message.get("content") or ""
         extra: object = None
         if not isinstance(text, str):
-            media = [orjson.dumps(part) for part in text if "text" not in part and "refusal" not in part]
+            media = [msgspec.json.encode(part) for part in text if "text" not in part and "refusal" not in part]
             has_media |= bool(media)
             text, extra = text_of(text), tuple(media) or None
         thoughts = message.get("reasoning_content") or ""
@@ -99,7 +99,7 @@ def chat_prompt(chat: Json) -> Prompt:
 
     system_count = next((i for i, role in enumerate(roles) if role not in _SYSTEM_ROLES), len(roles))
     roles = roles[system_count:]
-    tools = [orjson.dumps(tool) for tool in chat.get("tools") or ()]
+    tools = [msgspec.json.encode(tool) for tool in chat.get("tools") or ()]
     tool_chars = sum(map(len, tools))
     outline = Outline(
         system=hash(hashes[:system_count].tobytes()),

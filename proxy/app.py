@@ -6,7 +6,8 @@ from importlib.resources import files
 
 import orjson
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from aiohttp.typedefs import Middleware
+from prometheus_client import generate_latest
 
 from policies.conversations import Conversations
 from proxy import bodies, dialects, headers, metrics, reporting, sse
@@ -37,8 +38,8 @@ class App:
         self.is_draining = False
         self.in_progress: set[asyncio.Task[object]] = set()
 
-    def web_application(self) -> web.Application:
-        application = web.Application()
+    def web_application(self, *middlewares: Middleware) -> web.Application:
+        application = web.Application(middlewares=middlewares)
         application.add_routes(
             [
                 web.get("/metrics", self._metrics),
@@ -54,7 +55,7 @@ class App:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         reporting.update_gauges(self.fleet, self.conversations, self.budget)
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(body=generate_latest(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _health(self, _: web.Request) -> web.Response:
         return _json({"status": "ok"})
@@ -108,16 +109,17 @@ class App:
         with self.budget.share() as share:
             body = await bodies.read_body(request, self._settings, share)
             if dialect is None:
-                await pass_through(request, body, self.fleet, downstream)
+                await pass_through(request, body, share, self.fleet, downstream)
                 return
             try:
-                fields = bodies.parse_object(body, self._settings.max_nesting)
+                fields = await bodies.parse_object(body, self._settings, share)
             except ProxyError:
                 if not await self.fleet.may_see_status(headers.credentials_of(request.headers)):
                     raise Refused(401, orjson.dumps(_UNAUTHORIZED), {"Content-Type": "application/json"}) from None
                 raise
             incoming = Incoming(request, dialect, body, fields, share, downstream)
-            await Exchange(incoming, self.fleet, self.conversations, trace).run()
+            prompt = await bodies.aside(body, incoming.read_prompt)
+            await Exchange(incoming, prompt, self.fleet, self.conversations, trace).run()
 
     async def _answer_errors(
         self, request: web.Request, downstream: Downstream, trace: Trace, serve: Callable[[], Awaitable[None]]
@@ -138,6 +140,7 @@ class App:
                 if isinstance(failure, ProxyError)
                 else ProxyError(Code.UPSTREAM_DOWN, f"cannot reach llama-server ({failure})")
             )
+            failure.__traceback__ = failure.__context__ = None  # a cycle through this frame would keep the body
             metrics.errors.labels(error.code).inc()
             trace.status, trace.result = error.status, error.code
             body = dialect.error_body(error)

@@ -8,7 +8,7 @@ from policies.contents import Scope
 from policies.conversations import ChangeKind, Conversations
 from policies.preparation import needs_rendering
 from policies.profiles import Profile, profile_for, read_hints
-from policies.prompts import text_of
+from policies.prompts import Prompt, text_of
 from policies.turns import MANY_MESSAGES, Lease, Turn
 from proxy import clock, headers, metrics, sse
 from proxy.dialects.base import COMMENT, Reply
@@ -31,12 +31,14 @@ _MIN_TASK_CHARS = 16
 
 
 class Exchange:
-    def __init__(self, incoming: Incoming, fleet: Fleet, conversations: Conversations, trace: Trace) -> None:
+    def __init__(
+        self, incoming: Incoming, prompt: Prompt | None, fleet: Fleet, conversations: Conversations, trace: Trace
+    ) -> None:
         self._incoming, self._fleet, self._conversations, self._trace = incoming, fleet, conversations, trace
         self._settings, self._downstream = fleet.settings, incoming.downstream
         self._profile: Profile = profile_for(incoming.request.headers, fleet.settings.profile)
         self._turn = Turn(
-            prompt=incoming.read_prompt(),
+            prompt=prompt,
             client_slot=incoming.client_slot,
             can_be_pinned=incoming.dialect.can_be_pinned,
             max_tokens=incoming.max_tokens,

@@ -1,6 +1,7 @@
 """All upstreams: which of them may serve a request, and which one does."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 
 import aiohttp
@@ -10,7 +11,7 @@ from policies.prompts import Json
 from policies.turns import Turn
 from proxy.connection import Shared
 from proxy.errors import Code, ProxyError
-from proxy.llama import Refused, ServerError, Unreachable
+from proxy.llama import ANSWER_S, Refused, ServerError, Unreachable
 from proxy.upstream import Health, Upstream
 
 _LOAD_MODEL_S = 30.0  # a guess, so that a router that has the model loaded goes first
@@ -70,7 +71,7 @@ class Fleet:
 
     async def models(self, credentials: Mapping[str, str]) -> Json:
         ready = [upstream for upstream in self.upstreams if upstream.health is Health.READY]
-        asked = (upstream.llama.using(credentials).get_soon("/v1/models") for upstream in ready)
+        asked = (upstream.llama.using(credentials).get_when_awake("/v1/models") for upstream in ready)
         answers = await asyncio.gather(*asked, return_exceptions=True)
         lists = [answer for answer in answers if isinstance(answer, dict)]
         if not lists:
@@ -82,15 +83,14 @@ class Fleet:
         return union
 
     async def may_see_status(self, credentials: Mapping[str, str]) -> bool:
-        guarded = [upstream.access for upstream in self.upstreams if upstream.needs_key]
+        """Never waits long. Where a server cannot say, only a key that it accepted earlier counts."""
+        guarded = [upstream.access for upstream in self.upstreams if upstream.may_need_key]
         for access in guarded:
-            try:
-                await access.check(credentials)
+            if access.is_needed:
+                with contextlib.suppress(ServerError, TimeoutError):
+                    await asyncio.wait_for(access.check(credentials), ANSWER_S)
+            if access.was_accepted(credentials):
                 return True
-            except ServerError as error:
-                is_bad_key = isinstance(error, Refused) and error.status == 401
-                if not is_bad_key and access.was_accepted(credentials):
-                    return True
         return not guarded
 
     def _owners(self, model: str) -> list[Upstream]:
@@ -106,7 +106,8 @@ class Fleet:
         try:
             await upstream.access.check(credentials)
         except Refused as refusal:
-            return refusal
+            if upstream.props is not None or refusal.status not in (400, 404):
+                return refusal  # otherwise it is no llama-server, and judges the relayed request itself
         except Unreachable as unreachable:
             upstream.doubt()
             return ProxyError(Code.UPSTREAM_DOWN, f"cannot reach llama-server ({unreachable})")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-import orjson
+import msgspec
 from aiohttp import web
 from multidict import CIMultiDict
 
@@ -60,7 +60,7 @@ class Incoming:
     @property
     def lora(self) -> str:
         lora = self.fields.get("lora") if self.dialect.can_be_pinned else None
-        return orjson.dumps(lora, option=orjson.OPT_SORT_KEYS).decode() if lora else ""
+        return msgspec.json.encode(lora, order="sorted").decode() if lora else ""
 
     def read_prompt(self) -> Prompt | None:
         """None if it is not one well-formed prompt. The server then has the last word on it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 import signal
 import threading
 
@@ -12,6 +13,7 @@ from proxy.app import App
 from proxy.connection import Shared
 from proxy.errors import Code, StationClosed
 from proxy.fleet import Fleet
+from proxy.idle_connections import IdleConnections
 from proxy.llama import Llama, bearer, open_session
 from proxy.logs import log
 from proxy.managed import ManagedServer
@@ -67,8 +69,10 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
 
 
 async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
+    # A quarter of the descriptors, since each running request takes two.
+    idle = IdleConnections(app.fleet.settings.client_timeout, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     runner = web.AppRunner(
-        app.web_application(),
+        app.web_application(idle.middleware),
         access_log=None,
         handler_cancellation=True,
         shutdown_timeout=_LAST_WORDS_S,
@@ -78,11 +82,16 @@ async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     host, port = app.fleet.settings.listen
+    accept = runner.server
+    assert accept is not None
     try:
-        await web.TCPSite(runner, host, port, backlog=1024).start()
+        listener = await asyncio.get_running_loop().create_server(
+            lambda: idle.watch(accept()), host, port, backlog=1024
+        )
     except OSError as error:
         raise CannotListen(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    address = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+    stack.callback(listener.close)
+    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.sockets[0].getsockname()[1]}"
     log.info("listening", url=f"{address}/v1", page=f"{address}/usher/")
 
 

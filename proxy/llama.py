@@ -1,12 +1,13 @@
 """llama-server's HTTP API. Every call that the project itself makes to a server goes through here."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import aiohttp
+import msgspec
 import orjson
 from yarl import URL
 
@@ -15,8 +16,10 @@ from proxy import sse
 Json = dict[str, Any]
 NO_REUSE = {"Connection": "close"}  # after a stream the server closes the connection, though it says keep-alive
 ANSWER_S = 10.0
+_HEALTH_CHECK_S = 2.0
 _CONNECT_TIMEOUT_S = 5
 _IDLE_CONNECTION_S = 2  # llama-server drops idle connections after 5 s, and a POST on a dropped one is not retried
+_Result = TypeVar("_Result")
 
 
 class ServerError(Exception):
@@ -25,6 +28,10 @@ class ServerError(Exception):
 
 class Unreachable(ServerError):
     """No connection, or a broken one."""
+
+
+class Silent(Unreachable):
+    """No answer in time. The server may only be busy."""
 
 
 class Refused(ServerError):
@@ -76,6 +83,7 @@ class Llama:
     url: str
     credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
     model: str | None = None  # a router needs it on every call
+    patience_s: float = ANSWER_S  # how long a server that is waking is waited for
 
     def using(self, credentials: Mapping[str, str]) -> Self:
         return replace(self, credentials=credentials)
@@ -102,7 +110,24 @@ class Llama:
         try:
             return await asyncio.wait_for(self.get(path), ANSWER_S)
         except TimeoutError:
-            raise Unreachable(f"{self.url}: no answer in {ANSWER_S:g} s") from None
+            raise Silent(f"{self.url}: no answer in {ANSWER_S:g} s") from None
+
+    async def get_when_awake(self, path: str) -> Any:
+        return await self.while_alive(self.get(path))
+
+    async def while_alive(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """A server that reloads its model after a sleep answers only `/health`, for as long as that takes."""
+        task = asyncio.create_task(work)
+        try:
+            async with asyncio.timeout(self.patience_s):
+                while not (await asyncio.wait([task], timeout=_HEALTH_CHECK_S))[0]:
+                    with suppress(Refused):
+                        await self.get_soon("/health")
+        except TimeoutError:
+            raise Silent(f"{self.url}: no answer in {self.patience_s:g} s") from None
+        finally:
+            task.cancel()
+        return task.result()
 
     async def post(self, path: str, body: Json) -> Any:
         async with self._posting(path, body) as reply:
@@ -217,7 +242,7 @@ class Llama:
     @asynccontextmanager
     async def _posting(self, path: str, body: Json) -> AsyncIterator[aiohttp.ClientResponse]:
         headers = {"Content-Type": "application/json", **self.credentials, **(NO_REUSE if body.get("stream") else {})}
-        payload = orjson.dumps(body | {"model": self.model} if self.model else body)
+        payload = msgspec.json.encode(body | {"model": self.model} if self.model else body)
         if self.model:
             path += ("&" if "?" in path else "?") + "autoload=false"
         async with self.open("POST", path, headers, payload) as reply:
@@ -237,6 +262,8 @@ async def _read_json(reply: aiohttp.ClientResponse) -> Any:
 def _cause(error: aiohttp.ClientError) -> str:
     if isinstance(error, asyncio.TimeoutError):
         return "the connection timed out"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is not trusted: {error.certificate_error}"
     if isinstance(error, aiohttp.ClientConnectorError):
         return "connection refused" if isinstance(error.os_error, ConnectionRefusedError) else str(error.os_error)
     return "the connection broke"

@@ -4,19 +4,21 @@ import contextlib
 import re
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import replace
 
 import aiohttp
 from aiohttp import web
 
 from policies.contents import Scope
 from policies.turns import Outcome, Turn
-from proxy import bodies, headers, sse
+from proxy import bodies, headers
 from proxy.downstream import Downstream
 from proxy.errors import Code, Displaced, ProxyError, StationClosed
 from proxy.executor import Executor
 from proxy.fleet import Fleet
 from proxy.incoming import target_of
 from proxy.llama import NO_REUSE, Unreachable
+from proxy.settings import Settings
 from proxy.station import Station
 from proxy.store import NAME_PREFIX
 from proxy.trace import Trace
@@ -45,22 +47,24 @@ def _opened(
     return upstream.llama.open(request.method, target_of(request), sent, body or None)
 
 
-async def pass_through(request: web.BaseRequest, body: bytes, fleet: Fleet, downstream: Downstream) -> None:
+async def pass_through(
+    request: web.BaseRequest, body: bytes, share: bodies.Share, fleet: Fleet, downstream: Downstream
+) -> None:
     path, is_post = request.path, request.method == "POST"
     credentials = headers.credentials_of(request.headers)
-    named = sse.json_object(bodies.json_text(body)).get("model") if is_post else request.query.get("model")
-    model = named if isinstance(named, str) else ""
+    model = bodies.named_model(body) if is_post else request.query.get("model", "")
     if request.method == "GET" and path in ("/models", "/v1/models") and len(fleet.upstreams) > 1:
         await downstream.send_json(200, {}, await fleet.models(credentials))
     elif is_post and (_TAKES_SLOTS.fullmatch(path) or _SLOT_ACTION.fullmatch(path) or path == "/lora-adapters"):
         upstreams = await fleet.serving(model, credentials)
-        await downstream.send(*await _on_upstreams(request, body, upstreams, model, fleet.settings.max_nesting))
+        turn = await _turn_for(request, body, share, fleet.settings)
+        await downstream.send(*await _on_upstreams(request, body, upstreams, model, turn))
     else:
         await relay(request, body, fleet.any_for(model), downstream)
     await downstream.end()
 
 
-def _turn_for(request: web.BaseRequest, body: bytes, max_nesting: int) -> Turn:
+async def _turn_for(request: web.BaseRequest, body: bytes, share: bodies.Share, settings: Settings) -> Turn:
     if request.path == "/lora-adapters":
         return Turn(needs_whole_server=True)
     if not _SLOT_ACTION.fullmatch(request.path):
@@ -69,19 +73,19 @@ def _turn_for(request: web.BaseRequest, body: bytes, max_nesting: int) -> Turn:
         raise ProxyError(Code.BAD_REQUEST, "the slot id must be a number")
     if request.content_type.startswith("multipart/"):
         raise ProxyError(Code.BAD_REQUEST, "the request body must be a JSON object")
-    name = str(bodies.parse_object(body, max_nesting).get("filename", "")) if body.strip() else ""
+    name = str((await bodies.parse_object(body, settings, share)).get("filename", "")) if body.strip() else ""
     if unicodedata.normalize("NFKC", name).casefold().startswith(NAME_PREFIX):
         raise ProxyError(Code.FORBIDDEN, f"file names that start with {NAME_PREFIX} are the proxy's own")
     return Turn(client_slot=int(slot[1]))
 
 
 async def _on_upstreams(
-    request: web.BaseRequest, body: bytes, upstreams: list[Upstream], model: str, max_nesting: int
+    request: web.BaseRequest, body: bytes, upstreams: list[Upstream], model: str, wanted: Turn
 ) -> _Reply:
     """Adapters change on every server. Work that any server can do goes to the first one that lives."""
     reply = None
     for upstream in upstreams:
-        turn = _turn_for(request, body, max_nesting)
+        turn = replace(wanted, waits_for=[])
         try:
             station = await upstream.station(model, request.query)
             reply = await (

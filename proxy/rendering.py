@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Callable
 
-import orjson
-
 from policies.prompts import Json, Landmarks, Prompt, text_of
 from policies.tokens import Tokens, common_prefix, occurrences
 from proxy.llama import Llama, Refused
@@ -37,7 +35,7 @@ class Renderer:
                 suffix = await self._generation_suffix(chat)
                 tokens = await self.tokenizer.tokenize(text)
                 landmarks = await self._landmarks(prompt, chat, text, tokens, suffix) if with_landmarks else None
-        except (Refused, orjson.JSONEncodeError):
+        except Refused:
             prompt.chat = None
         else:
             if prompt.chat is not None and tokens:

@@ -14,11 +14,11 @@ from policies.slots import LATE_START_S, SlotTable
 from policies.state import ServerState
 from policies.turns import Turn
 from proxy import clock
-from proxy.access import Access
+from proxy.access import DENIED, Access
 from proxy.chores import probe_at_start, run_chore
 from proxy.connection import Connection, Shared
 from proxy.errors import Code, ProxyError
-from proxy.llama import ANSWER_S, Llama, Refused, ServerError, Unreachable
+from proxy.llama import Llama, Refused, ServerError, Silent, Unreachable
 from proxy.logs import log, warn_once
 from proxy.non_finite import passes_canary
 from proxy.station import Station
@@ -35,7 +35,9 @@ class Health(StrEnum):
 class Upstream:
     def __init__(self, index: int, url: str, session: aiohttp.ClientSession, shared: Shared) -> None:
         self.index, self.url, self._shared = index, url, shared
-        self.access = Access(Llama(session, url), shared.settings.upstream_api_key)
+        self.access = Access(
+            Llama(session, url, patience_s=shared.settings.stall_timeout), shared.settings.upstream_api_key
+        )
         self.health, self.problem = Health.DOWN, "not reached yet"
         self.props: Json | None = None  # None for a server that is not llama-server, or that wants a key
         self.models: list[Json] = []
@@ -48,7 +50,7 @@ class Upstream:
         self._refreshing: asyncio.Task[None] | None = None
         self._is_doubted = True
         self._is_settled: asyncio.Event | None = None
-        self._was_connected = False
+        self._was_connected = self._has_relayed_blindly = False
 
     @property
     def llama(self) -> Llama:
@@ -57,6 +59,11 @@ class Upstream:
     @property
     def needs_key(self) -> bool:
         return self.access.is_needed
+
+    @property
+    def may_need_key(self) -> bool:
+        """Also if requests are relayed to it, though it has only ever answered the test for a key with an error."""
+        return self.needs_key or (self._has_relayed_blindly and not self.access.is_known)
 
     @property
     def is_router(self) -> bool:
@@ -164,16 +171,14 @@ class Upstream:
     async def _refresh(self) -> None:
         before = self.health
         try:
-            async with asyncio.timeout(ANSWER_S):
-                await self._read_state()
+            await self.llama.while_alive(self._read_state())
             self.health = Health.READY
         except Refused as refusal:
             self.health, self.problem = Health.LOADING, str(refusal)
         except Unreachable as error:
             self.health, self.problem = Health.DOWN, str(error)
-        except TimeoutError:
-            self.health, self.problem = Health.DOWN, f"{self.url}: no answer in {ANSWER_S:g} s"
-            before = Health.DOWN  # it may only be busy, so what runs there is left to the stall watch
+            if isinstance(error, Silent):
+                before = Health.DOWN  # it may only be busy, so what runs there is left to the stall watch
         self._is_doubted = False
         if self.health is not before:
             log.info("upstream", upstream=self.url, health=self.health)
@@ -190,8 +195,11 @@ class Upstream:
         except Refused as refusal:
             if refusal.status == 503:
                 raise
+            if refusal.status >= 500 and self.props is not None:  # from a gateway that has lost the server
+                raise Unreachable(f"{self.url}: {refusal}") from None
             props = None
-            if refusal.status != 401:
+            self._has_relayed_blindly |= refusal.status >= 500
+            if refusal.status not in DENIED:
                 self._only_relay("it is not llama-server")
         if props is not None and not (isinstance(props, dict) and ("total_slots" in props or "role" in props)):
             props = None

@@ -2,7 +2,7 @@
 
 import re
 
-import orjson
+import msgspec
 
 from policies.prompts import Json
 from proxy import sse
@@ -57,7 +57,7 @@ class Messages(Dialect):
         for block in data.get("content") or ():
             text += block.get("text") or block.get("thinking") or ""
             if block.get("type") == "tool_use":
-                reply.add_tool_arguments(orjson.dumps(block["input"]).decode(), starts_call=True)
+                reply.add_tool_arguments(msgspec.json.encode(block["input"]).decode(), starts_call=True)
         return text
 
     def keep_alive_event(self) -> bytes:
@@ -104,7 +104,7 @@ def _chat_messages(role: str, content: str | list[Json]) -> list[Json]:
             case "thinking":
                 thoughts += block["thinking"]
             case "tool_use":
-                function = {"name": block["name"], "arguments": orjson.dumps(block.get("input", {})).decode()}
+                function = {"name": block["name"], "arguments": msgspec.json.encode(block.get("input", {})).decode()}
                 calls.append({"id": block.get("id", ""), "type": "function", "function": function})
             case "tool_result":
                 result = block.get("content") or ""

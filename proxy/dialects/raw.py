@@ -1,6 +1,6 @@
 """Prompts without messages: `/completion`, `/v1/completions` and `/infill`."""
 
-import orjson
+import msgspec
 
 from policies.prompts import Json, Prompt, raw_prompt
 from proxy.dialects.base import Dialect, Reply
@@ -13,7 +13,7 @@ class Completion(Dialect):
         prompt = body["prompt"]
         if isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(item, int) for item in prompt):
             return None
-        return raw_prompt(prompt if isinstance(prompt, str) else orjson.dumps(prompt).decode())
+        return raw_prompt(prompt if isinstance(prompt, str) else msgspec.json.encode(prompt).decode())
 
     def read_event(self, data: Json, reply: Reply) -> str:
         reply.read_timings(data.get("timings"))
@@ -31,5 +31,5 @@ class Infill(Completion):
     name = "infill"
 
     def prompt(self, body: Json) -> Prompt | None:
-        extra = orjson.dumps(body.get("input_extra")).decode()
+        extra = msgspec.json.encode(body.get("input_extra")).decode()
         return raw_prompt(extra + body["input_prefix"] + (body.get("prompt") or ""))

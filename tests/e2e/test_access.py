@@ -1,8 +1,10 @@
 """API keys are the server's to judge, and snapshots are the proxy's alone."""
 
 import pytest
+from aiohttp import web
 
 from tests.rig.talk import CHAT, talk
+from tests.rig.tap import Tap
 
 
 def key(name):
@@ -46,3 +48,21 @@ def test_clients_cannot_reach_the_proxys_snapshots(rig):
     assert proxy.post("/slots/0?action=save", files={"filename": (None, snapshot)}).status_code == 400
     assert proxy.post("/slots/0?action=save", {"filename": "mine.bin"}).ok
     assert proxy.post("/slots/1?action=erase").ok
+
+
+@pytest.mark.parametrize("status", [403, 404, 502])
+@pytest.mark.parametrize("anonymous_too", [False, True])
+def test_a_gateway_that_fails_the_key_check_opens_nothing(rig, status, anonymous_too):
+    async def gateway(call):
+        sent = call.headers.get("Authorization")
+        if sent != "Bearer good" and (sent or (anonymous_too and status != 404)):
+            return web.Response(status=status)
+        return None
+
+    with Tap(rig.server("dense", "--api-key", "good")) as tap:
+        tap.hook = gateway
+        proxy = rig.proxy(tap, "--upstream-api-key", "good")
+        assert proxy.post(CHAT, talk("a", 5).body(), headers=key("good")).ok
+        assert proxy.post(CHAT, talk("a", 5).body(), headers=key("wrong")).status_code == status
+        statuses = [proxy.get("/usher/status", headers=each).status_code for each in ({}, key("wrong"), key("good"))]
+        assert statuses == [401, 401, 200]

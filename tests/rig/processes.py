@@ -92,17 +92,17 @@ class Rig:
         command = [*self.server_command(model, *flags), "--port", str(port)]
         return self.run(Server(command, port, self.folder / f"server-{port}.log"))
 
-    def proxy(self, upstream, *flags, health="/usher/ready", env=None) -> Proxy:
+    def proxy(self, upstream, *flags, health="/usher/ready", env=None, wrapper=()) -> Proxy:
         """`usher serve` in front of a server or a URL. With `upstream=None` the flags say what to serve."""
         port = free_port()
         target = ["--upstream", getattr(upstream, "url", upstream)] if upstream else []
-        command = [USHER, "serve", "--listen", f"127.0.0.1:{port}", *target, *map(str, flags)]
+        command = [*wrapper, USHER, "serve", "--listen", f"127.0.0.1:{port}", *target, *map(str, flags)]
         return self.run(Proxy(command, port, self.folder / f"proxy-{port}.log", health, os.environ | (env or {})))
 
-    def pair(self, model, *server_flags, proxy_flags=()) -> tuple[Server, Proxy]:
+    def pair(self, model, *server_flags, proxy_flags=(), wrapper=()) -> tuple[Server, Proxy]:
         """A server with the recommended flags, and a proxy that sees its snapshots."""
         server = self.server(model, *self.recommended, *server_flags)
-        return server, self.proxy(server, "--slot-dir", self.slot_dir, *proxy_flags)
+        return server, self.proxy(server, "--slot-dir", self.slot_dir, *proxy_flags, wrapper=wrapper)
 
     def run(self, service):
         self.services.append(service)
