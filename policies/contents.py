@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from typing import Self
+
+import msgspec
 
 from policies.conversations import Conversation
-from policies.prompts import Prompt
+from policies.prompts import Json, Prompt
+from policies.snapshots import Snapshot
 from policies.tokens import Tokens, common_prefix, pack
 from policies.traits import Rewind
 
@@ -31,6 +35,15 @@ class Scope:
     def within(self, namespace: str | None) -> str:
         return f"{namespace}/{self.owner}/{self.lora}"
 
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        return cls(*snapshot.scope.split("/", 2)[1:])
+
+    @property
+    def options(self) -> Json:
+        """The request fields that a call in this scope needs."""
+        return {"lora": msgspec.json.decode(self.lora)} if self.lora else {}
+
 
 @dataclass(slots=True, eq=False)
 class Content:
@@ -47,6 +60,8 @@ class Content:
     window_floor: int = 0  # restored from a file that lacks what a rollback below this would need
     is_approximate: bool = False  # `--cache-reuse` shifted it, so no other conversation may start from it
     was_restored: bool = False
+    was_crowded: bool = False  # another slot has held tokens in the pool beside it
+    had_company: bool = False  # it was computed beside another request
     idle_during_launch: bool = False  # a server that clears idle slots would have cleared it
 
     @property
@@ -76,6 +91,9 @@ class Content:
         self.tokens, self.ending, self.held_tokens = tokens, ending, held
         self.is_known = True
         self.is_sound = self.idle_during_launch = False
+
+    def observe_reuse(self, reused: int) -> None:
+        """Only for a count that the server reported: a guess must never lift a restriction."""
         if not reused:
             self.is_approximate = self.was_restored = False
             self.window_floor = 0

@@ -50,12 +50,14 @@ class Conversation:
     hint: int | None
     seen_at: float
     parent_id: int | None = None
+    sent: Outline | None = None  # of its last request that reached the server
     branch: Outline | None = None  # what the last edit discarded
     turns: int = 0
     is_running: bool = False
     prompt_tokens: int = 0
     awaits_tool_result: bool = False
     home: int | None = None  # index of its upstream
+    gave_nan: bool = False  # its last request did
     epoch: int | None = None  # which life of that server last held it
     has_long_tail: bool = False  # its prompts end in more than a checkpoint's distance of tokens that history lacks
     reply_was_reused: bool | None = None
@@ -101,13 +103,15 @@ class Conversations:
 
         if conversation is None:
             conversation = self._start(owner, outline, hints, task, same_hint, now)
-            change = Change(ChangeKind.NEW, new_messages=len(outline.messages), new_chars=outline.chars)
+            change = _all_new(outline)
         else:
             change = _compare(conversation.outline, outline)
             if change.kind is not ChangeKind.EXTENDED:
                 conversation.branch = conversation.outline
             elif conversation.role is Role.SIDE and change.new_messages and not (hints.is_side and outline.tools):
                 conversation.role = Role.MAIN if conversation.parent_id is None else Role.SUB_AGENT
+            if conversation.sent is not conversation.outline:  # the server holds what came before that request
+                change = _compare(conversation.sent, outline) if conversation.sent else _all_new(outline)
             conversation.outline = outline
             conversation.hint = hints.conversation or conversation.hint
         conversation.is_running, conversation.seen_at = True, now
@@ -188,6 +192,10 @@ def _match(conversation: Conversation, new: Outline, hints: Hints) -> tuple[bool
     else:
         continues = shared > old.opening_count or (shared == len(old.messages) and new.has_history)
     return (False, same_hint, shared) if continues else None
+
+
+def _all_new(outline: Outline) -> Change:
+    return Change(ChangeKind.NEW, new_messages=len(outline.messages), new_chars=outline.chars)
 
 
 def _compare(old: Outline, new: Outline) -> Change:

@@ -1,6 +1,6 @@
 """What each finished step says about its slot and about the server. Nothing here costs the server a token."""
 
-from policies import pool, windows
+from policies import pool, trust
 from policies.contents import Content, Ending, Parked
 from policies.costs import MIN_GAIN_TOKENS
 from policies.slots import Slot
@@ -27,6 +27,10 @@ def observe_launch(slot: Slot | None, state: ServerState) -> None:
 
 def observe_landing(lease: Lease, state: ServerState) -> None:
     was_refused = lease.is_over and lease.outcome is None and not lease.prefills
+    if lease.was_forwarded and lease.slot is not None and state.traits.is_guarded:
+        content = lease.slot.content
+        is_safe = trust.may_answer_from(content, lease.turn, state.traits)
+        lease.is_vouched_for = is_safe and not (content.is_empty and state.traits.distrusts_ram_cache)
     if lease.slot is not None and not was_refused:
         state.seat(lease.turn, lease.slot)
         observe_launch(lease.slot, state)
@@ -37,20 +41,31 @@ def observe_prefill(slot: Slot, tokens: Tokens, step: Prefill, reused: int, stat
     if state.traits.rewind is Rewind.MARKS:
         checkpoints = list(step.checkpoints_at[-1:])
     pool.observe_survival(slot, reused, state)
+    _observe_source(slot.content, tokens, reused, state)
     slot.content.advance(tokens[: step.end], Ending.EXACT, step.end, reused, checkpoints)
+
+
+def _observe_source(content: Content, tokens: "Tokens | None", reused: int, state: ServerState) -> None:
+    """Call before the content is updated. Reuse that the slot cannot explain came from somewhere else."""
+    known = content.known_tokens
+    shared = common_prefix(known, tokens) if tokens is not None else len(known)
+    own = content.held_tokens if shared == len(known) and content.is_known else shared
+    content.is_approximate |= reused > own and state.has_shifted
+    content.observe_reuse(reused)
 
 
 def observe_restore(lease: Lease, match: Match, state: ServerState, now: float) -> None:
     assert lease.slot is not None
     snapshot, conversation = match.snapshot, lease.turn.conversation
     is_exact = snapshot.held_tokens == len(snapshot.tokens)
+    lacks_window = state.traits.may_lose_window and trust.is_cut_to_window(snapshot, state.traits)
     content = Content(
         scope=lease.turn.scope,
         tokens=snapshot.tokens,
         ending=Ending.EXACT if is_exact else Ending.REPLY,
         held_tokens=snapshot.held_tokens,
         was_restored=True,
-        window_floor=snapshot.held_tokens if windows.is_cut_to_window(snapshot, state) else 0,
+        window_floor=snapshot.held_tokens if lacks_window else 0,
     )
     state.replace(lease.slot, content)
     lease.restored_tokens = match.reusable_tokens
@@ -83,8 +98,12 @@ def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
     """The lease is over: answered, failed or abandoned."""
     turn, slot, outcome = lease.turn, lease.slot, lease.outcome
     conversation = turn.conversation
+    is_trusted = _is_trusted(lease, state)
     if outcome is None:
-        if slot is not None and lease.has_failed:
+        if not is_trusted and slot is None:  # refused, but the server may have swapped any slot for it first
+            for other in state.table.free_slots():
+                state.replace(other, Content(is_known=False))
+        if slot is not None and (lease.has_failed or not is_trusted):
             state.replace(slot, Content(is_known=False))
         return
     if conversation is None or turn.prompt is None:
@@ -96,9 +115,10 @@ def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
         _learn_costs(lease, outcome, outcome.prompt_tokens - outcome.reused_tokens, state)
     size = outcome.prompt_tokens or turn.size_tokens
     conversation.prompt_tokens, conversation.may_be_in_ram_cache = size, False
+    conversation.sent = turn.prompt.outline
     if slot is None:
         return
-    if not lease.landed_as_expected:
+    if not lease.landed_as_expected or not is_trusted:
         state.unseat(slot)
         state.replace(slot, Content(is_known=False))
         return
@@ -106,7 +126,11 @@ def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
     reused = outcome.reused_tokens if outcome.reused_tokens is not None else lease.position
     pool.observe_survival(slot, reused, state)
     if turn.tokens is not None and turn.change.keeps_later_messages and not lease.prefills:
-        content.is_approximate |= reused > common_prefix(content.known_tokens, turn.tokens) + MIN_GAIN_TOKENS
+        is_shifted = reused > common_prefix(content.known_tokens, turn.tokens) + MIN_GAIN_TOKENS
+        content.is_approximate |= is_shifted
+        state.has_shifted |= is_shifted and lease.reason is Reason.WARM and state.traits.rewind is Rewind.ANYWHERE
+    if outcome.reused_tokens is not None:
+        _observe_source(content, turn.tokens, reused, state)
     is_whole = outcome.prompt_tokens is not None or lease.has_first_token
     checkpoints = state.traits.checkpoints_left(content.checkpoints, reused, size) if outcome.prompt_tokens else []
     known = turn.tokens if turn.tokens is not None else content.known_tokens[:reused]
@@ -114,9 +138,17 @@ def observe_answer(lease: Lease, state: ServerState, now: float) -> None:
     ending = Ending.REPLY if is_whole else Ending.CUT_SHORT
     content.advance(known, ending, held, reused, checkpoints)
     content.prompt, content.scope, content.parked = turn.prompt, turn.scope, Parked.NO
-    content.is_sound = outcome.is_sound
+    content.is_sound, content.had_company = outcome.is_sound, lease.had_company
     if outcome.prompt_tokens is not None:
         pool.take_census(slot, state)
+
+
+def _is_trusted(lease: Lease, state: ServerState) -> bool:
+    """Whether the state that the client's own request left behind is known to be right."""
+    traits, outcome = state.traits, lease.outcome
+    if not lease.was_forwarded or lease.is_vouched_for or (outcome is not None and outcome.reused_tokens == 0):
+        return True
+    return not traits.is_guarded
 
 
 def _learn_costs(lease: Lease, outcome: Outcome, prefilled: int, state: ServerState) -> None:

@@ -29,10 +29,12 @@ def place(turn: Turn, free: list[Slot], state: ServerState, now: float) -> Place
         return Placement(free[0], Reason.CLIENT)
     if turn.is_probe:
         return _cheapest(turn, free, state, now)
-    if turn.prompt is None or turn.width != 1 or traits.clears_idle_slots:
-        return _SERVERS_CHOICE  # a pin to a cleared slot would skip the RAM cache
+    if turn.prompt is None or turn.width != 1 or traits.picks_slots:
+        return _SERVERS_CHOICE
     if not turn.can_be_pinned and (turn.prompt.chat is None or turn.is_unaided):
         return _SERVERS_CHOICE
+    if traits.is_guarded:
+        return Placement(own, Reason.WARM) if own is not None else _cheapest(turn, free, state, now)
     may_be_cleared = traits.clears_idle_slots is None and traits.slot_count > 1
     if own is not None:
         same_lora = own.content.scope == turn.scope

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from policies import windows
+from policies import trust
 from policies.contents import Content, Ending
 from policies.conversations import Role
 from policies.costs import MIN_GAIN_TOKENS
 from policies.prompts import CHARS_PER_TOKEN, CHECKPOINT_DISTANCE, CHECKPOINT_SPACING, Landmarks
 from policies.save_points import save_points
+from policies.snapshots import Match
 from policies.state import ServerState
 from policies.steps import Forward, Prefill, Probe, Restore, Save, Scrub, Step
 from policies.tokens import Tokens, common_prefix
@@ -24,6 +25,8 @@ def needs_rendering(turn: Turn, state: ServerState) -> bool:
     traits, conversation = state.traits, turn.conversation
     if turn.prompt is None or turn.prompt.chat is None or conversation is None or turn.is_unaided or turn.width != 1:
         return False
+    if traits.is_guarded:
+        return True
     if traits.ignores_cache:
         return False
     if turn.change.new_messages >= MANY_MESSAGES or turn.must_recompute:
@@ -34,7 +37,7 @@ def needs_rendering(turn: Turn, state: ServerState) -> bool:
     own = state.slot_of(conversation)
     if own is None or own.content.prompt is None or not turn.extends:
         return True
-    if own.content.window_floor or own.content.ending is not Ending.REPLY or own.content.scope != turn.scope:
+    if own.content.ending is not Ending.REPLY or own.content.scope != turn.scope:
         return True
     new_tokens = turn.change.new_chars // CHARS_PER_TOKEN
     if new_tokens > _chunk_tokens(turn, state):
@@ -65,10 +68,12 @@ def pacing_would_cost_reuse(turn: Turn, content: Content, state: ServerState) ->
 def next_step(lease: Lease, state: ServerState, now: float) -> Step:
     """Also brings `lease.position` up to date."""
     turn, traits = lease.turn, state.traits
-    if lease.slot is not None and _holds_other_lora(lease.slot.content, turn, state) and not traits.clears_idle_slots:
-        return Scrub()
-    if lease.slot is not None and windows.would_roll_back_too_far(turn, lease.slot.content):
-        return Scrub()
+    if lease.slot is not None and turn.prompt is not None and not lease.prefills:
+        if traits.may_keep_whole_window and traits.needs_probe and lease.may_probe:
+            return Probe()  # it may well show that there is nothing to guard against
+        # Without an erase, the next call goes uncached instead.
+        if traits.can_save and not turn.is_unaided and not trust.may_build_on(lease.slot.content, turn, traits):
+            return Scrub()
     tokens, landmarks = turn.tokens, turn.prompt.landmarks if turn.prompt else None
     if tokens is None or landmarks is None or turn.is_unaided or turn.width != 1 or traits.ignores_cache:
         return Forward()
@@ -76,16 +81,19 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
         return Forward()  # for the server's own error
     if turn.must_recompute:
         return Prefill(landmarks.tail, checks_logits=True)
-    if lease.slot is None or traits.clears_idle_slots:
+    if lease.slot is None or traits.picks_slots:
         return _unpinned_step(lease, landmarks, state)
+    if traits.clears_idle_slots:  # any other request would undo a prefill, unless this one runs alone
+        is_steered = turn.can_be_pinned or lease.prefills or landmarks.tail < MIN_GAIN_TOKENS
+        return Forward() if is_steered else Prefill(landmarks.tail)
 
     content = lease.slot.content
-    if not content.is_known and lease.reason is Reason.CLIENT:
+    if not content.is_known and lease.reason is Reason.CLIENT and not traits.is_guarded:
         return Forward()
     lease.position = position = state.reusable(turn, content)
     if traits.needs_probe and lease.may_probe and position < MIN_GAIN_TOKENS and not lease.prefills:
         return Probe()
-    if _may_be_shifted(lease, content, state):
+    if _may_be_shifted(lease, content, state) and not traits.is_guarded:
         return Forward()
     # If the new prompt repeats the previous reply, the slot is good up to that reply's end.
     has_previous_turn = content.ending is Ending.REPLY and content.conversation is turn.conversation and turn.extends
@@ -93,7 +101,7 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
     start = max(position, content.held_tokens) if may_keep_reply else position
     keeps_reply = may_keep_reply and turn.conversation is not None and turn.conversation.reply_was_reused
     match = state.best_snapshot(turn, tokens[:-1]) if lease.may_restore and not keeps_reply else None
-    match = match if match and windows.allows_restore(match.snapshot, state) else None
+    match = match if match and _allows_restore(match, state) else None
     if match and state.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - position, now):
         return Restore(match) if lease.has_just_scrubbed else Scrub()
 
@@ -106,6 +114,8 @@ def next_step(lease: Lease, state: ServerState, now: float) -> Step:
     chunk = _safe_chunk_tokens(lease, content, landmarks, state)
     if len(tokens) - start > chunk and start < landmarks.tail:
         stops.append(min(start + chunk, landmarks.tail))
+    if traits.distrusts_ram_cache and position >= MIN_GAIN_TOKENS and trust.longest_prompt(position) < len(tokens):
+        stops.append(min(trust.longest_prompt(position), max(landmarks.tail, position + 1)))
     if not stops:
         return Forward()
     return replace(_prefill(min(stops), position, landmarks, lease, state), checks_logits=min(stops) in saves)
@@ -144,7 +154,7 @@ def _may_hold(end: int, lease: Lease, state: ServerState) -> bool:
     assert lease.turn.tokens is not None
     if not state.traits.may_abort_at_checkpoint:
         return False
-    if lease.slot is None or state.traits.clears_idle_slots:
+    if lease.slot is None or state.traits.picks_slots:
         return end in state.prefill_ends or state.was_used_before or state.has_foreign_work
     content = lease.slot.content
     return not content.is_known or common_prefix(content.known_tokens, lease.turn.tokens) >= end
@@ -213,7 +223,13 @@ def _may_be_shifted(lease: Lease, content: Content, state: ServerState) -> bool:
     return is_untouched and lease.turn.change.keeps_later_messages and state.traits.rewind in (Rewind.ANYWHERE, None)
 
 
-def _holds_other_lora(content: Content, turn: Turn, state: ServerState) -> bool:
-    if not state.traits.has_adapters or content.is_empty or turn.prompt is None:
+def _allows_restore(match: Match, state: ServerState) -> bool:
+    """A file with only the last window must not meet a request that the server places by itself."""
+    snapshot = match.snapshot
+    if state.traits.distrusts_ram_cache and snapshot.held_tokens > trust.longest_prompt(match.reusable_tokens):
         return False
-    return content.scope is None or content.scope.lora != turn.scope.lora
+    if not state.traits.may_lose_window or not trust.is_cut_to_window(snapshot, state.traits):
+        return True
+    leases = (lease for lease in state.leases() if not lease.is_over)
+    is_exposed = any(trust.may_land_anywhere(lease.turn, lease.slot is not None) for lease in leases)
+    return state.traits.needs_checkpoints and not is_exposed

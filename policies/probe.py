@@ -1,4 +1,4 @@
-"""The one experiment that the proxy makes, only where slots can be saved: three prompts, about 100 tokens in all."""
+"""The experiment that the proxy makes where slots can be saved, or the model has a window: about 100 tokens."""
 
 from policies.prompts import CHECKPOINT_DISTANCE, CHECKPOINT_SPACING
 from policies.steps import Prefill
@@ -9,6 +9,8 @@ TEXT = " ".join(
     f"{number}{letter}" for letter, number in zip("abcdefghijklmnopqrstuvwxyz" * 4, range(100), strict=False)
 )
 _FIRST_END, _MARK, _SECOND_END, _FORK = 72, 76, 84, 82  # the first is long enough for a checkpoint on any build
+TOKENS, SHORT_TOKENS = _FORK + 1, 8
+FILLER = 1000  # a token id that every vocabulary has
 _TOLERANCE = 0.03  # batching alone moves a log-probability by less
 
 Canary = dict[int, float]
@@ -29,6 +31,11 @@ def conclude(reused_tokens: int) -> tuple[Rewind, int]:
     if reused_tokens >= _FIRST_END:
         return Rewind.MARKS, 0
     return (Rewind.CHECKPOINTS, CHECKPOINT_SPACING) if reused_tokens else (Rewind.NEVER, 0)
+
+
+def shows_checkpoints(batch_ends: list[int]) -> bool:
+    """A server that keeps checkpoints gives a prompt's last few tokens a batch of their own."""
+    return bool(batch_ends) and batch_ends[-1] - CHECKPOINT_DISTANCE in batch_ends
 
 
 def is_same_model(a: Canary, b: Canary) -> bool:

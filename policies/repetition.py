@@ -19,6 +19,7 @@ class RunWatch:
 
     def __init__(self, *, holds_start: bool) -> None:
         self._holds_start = holds_start
+        self.is_exposed = False  # NaN from another request can begin anywhere in this reply
         self._piece = ""
         self.length = 0
         self.pieces = 0
@@ -32,6 +33,11 @@ class RunWatch:
     def ends_suspiciously(self) -> bool:
         return not self._is_cleared and self.length >= (_SHORT_RUN if self.is_leading else LEADING_RUN // 4)
 
+    @property
+    def may_end_in_nan(self) -> bool:
+        """For an exposed reply that was cut off at its limit, where even one last token may be garbage."""
+        return len(self._piece) == 1 or self.length > 1
+
     def see(self, piece: str) -> Verdict:
         self.pieces += 1
         if piece == self._piece:
@@ -44,7 +50,9 @@ class RunWatch:
         # until the second keeps a retry possible.
         if self._holds_start and self.is_leading and len(piece) == 1:
             return Verdict.SUSPECT if self.length >= LEADING_RUN else Verdict.HOLD
-        return Verdict.SUSPECT if self.length >= LATER_RUN else Verdict.PASS
+        if self.length >= LATER_RUN:
+            return Verdict.SUSPECT
+        return Verdict.HOLD if self.is_exposed and self.length > 1 else Verdict.PASS
 
     def clear(self) -> None:
         """A probe found this run legitimate."""
@@ -59,3 +67,8 @@ def ends_in_run(text: str) -> bool:
         if unit and (is_all_run or text.endswith(unit * (LEADING_RUN // 4))):
             return True
     return False
+
+
+def may_end_in_nan(text: str) -> bool:
+    """As `RunWatch.may_end_in_nan`, for a reply that came whole. NaN picks a low id, which is no lower-case letter."""
+    return bool(text) and not text[-1].islower()

@@ -31,7 +31,8 @@ def save_points(lease: Lease, tokens: Tokens, landmarks: Landmarks, state: Serve
     matches = [match.reusable_tokens for match in state.catalog.matches(scope, tokens, rewinds)]
     is_disturbing = state.others_are_generating(turn)
     points: dict[int, Kind] = {}
-    for position, uses, kind in sorted(_candidates(lease, tokens, landmarks, state), key=lambda c: (c[0], -c[1])):
+    for wanted, uses, kind in sorted(_candidates(lease, tokens, landmarks, state), key=lambda c: (c[0], -c[1])):
+        position = min(wanted, len(tokens) - 2)  # a reference takes one more token, and the request needs the last
         if position < lease.position or position > landmarks.tail:
             continue
         covered = max([0, *points, *(min(m, position) for m in matches if rewinds or m <= position)])
@@ -75,6 +76,8 @@ def _candidates(
 
 
 def _leaves_no_checkpoint_at_tail(lease: Lease, size: int, tail: int, state: ServerState) -> bool:
+    if state.traits.may_overwrite_window and lease.slot is not None and lease.slot.content.was_crowded:
+        return True
     if state.traits.rewind is not Rewind.CHECKPOINTS or lease.slot is None:
         return state.traits.rewind is Rewind.NEVER
     existing = [checkpoint for checkpoint in lease.slot.content.checkpoints if checkpoint <= lease.position]

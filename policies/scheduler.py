@@ -1,6 +1,6 @@
 """When a request may start. First come, first served, except that a request may pass one that it does not delay."""
 
-from policies import learning, pool, windows
+from policies import learning, pool, recovery, trust
 from policies.contents import Content, Ending, Parked
 from policies.conversations import Role
 from policies.costs import MIN_GAIN_TOKENS
@@ -24,6 +24,11 @@ class Scheduler:
     def dispatch(self, now: float) -> list[Lease | Chore]:
         """Reserves slots for all that can start now. The caller runs each, and then calls `finish`."""
         started: list[Lease | Chore] = []
+        trust.observe_crowding(self.table, self.state.traits)
+        if self.state.poisoned:
+            started += self._recoveries()
+            if recovery.can_spread(self.state):
+                return started
         passed: list[Turn] = []
         for turn in list(self.state.queue) if len(self.table.claims) < len(self.table.slots) else ():
             if turn.needs_whole_server:
@@ -42,17 +47,21 @@ class Scheduler:
                     earlier.overtaken += 1
                 if any(earlier.overtaken >= MAX_OVERTAKEN for earlier in passed):
                     break
-            elif not claims and turn.client_slot is None:
+            elif not claims and (turn.client_slot is None or self._named_slot(turn.client_slot).is_free):
                 if turn.overtaken >= MAX_OVERTAKEN:
                     break
                 passed.append(turn)
         return started
 
     def finish(self, claim: Lease | Chore, now: float) -> None:
+        if isinstance(claim, Lease) and not claim.is_over:
+            recovery.observe_end(claim, self.state)
         claim.is_over = True
         if self.table.is_floating(claim):
             return  # a survey must first show where it landed
         if isinstance(claim, Lease):
+            if claim.slot is not None and claim.slot.unsure_from is not None:
+                claim.slot.abandoned_tokens = pool.most_tokens(claim, self.state)
             learning.observe_answer(claim, self.state, now)
         self.table.release(claim)
 
@@ -70,7 +79,7 @@ class Scheduler:
 
     def quiet_chore(self, now: float) -> Chore | float | None:
         """While the server has nothing to do: a slot to save now, or the seconds until there may be one."""
-        if self.table.claims or self.state.queue:
+        if self.table.claims or self.state.queue or self.state.poisoned:
             return None
         quiet_s = now - max(slot.used_at for slot in self.table.slots)
         delays = [(quiet_parking_delay(slot.content, self.state, now), slot) for slot in self.table.free_slots()]
@@ -82,7 +91,7 @@ class Scheduler:
     def parting_chore(self, now: float, *, saves: bool) -> Chore | None:
         """At shutdown: the next slot to save, most recently used first, or to erase since nobody will guard it."""
         for slot in sorted(self.table.free_slots(), key=lambda slot: -slot.used_at):
-            if slot.content.window_floor:
+            if slot.content.window_floor and not slot.content.is_empty:
                 return self._vacating_chore(slot, now)
             if saves and is_live(slot.content) and is_worth_parking(slot.content, Parked.FULLY, self.state, now):
                 return self._chore(slot, park=Parked.FULLY)
@@ -92,8 +101,7 @@ class Scheduler:
         """A lease, or chores that must come first, or nothing."""
         own = self.state.slot_of(turn.conversation)
         if turn.client_slot is not None:
-            # The server takes an unsigned remainder.
-            wanted = self.table.slots[turn.client_slot % 2**64 % len(self.table.slots)]
+            wanted = self._named_slot(turn.client_slot)
             free = [wanted] if wanted in free else []
         elif own is None and turn.overtaken < MAX_OVERTAKEN and not turn.chores:
             free = [slot for slot in free if not self._is_wanted_warm(slot)]
@@ -102,8 +110,9 @@ class Scheduler:
         if len(self.table.free_slots()) - self._unplaced() < turn.width and self.table.claims:
             return []
         placement = place(turn, free, self.state, now)
-        if windows.may_land_anywhere(turn, placement.slot):
-            hazards = [slot for slot in self.table.slots if slot.content.window_floor]
+        if trust.may_land_anywhere(turn, placement.slot is not None):
+            traits = self.state.traits
+            hazards = [s for s in self.table.slots if not trust.is_safe_for_any_prompt(s.content, turn, traits)]
             if hazards:
                 turn.waits_for = [self._vacating_chore(slot, now) for slot in hazards if slot.is_free]
                 return list(turn.waits_for)
@@ -113,6 +122,21 @@ class Scheduler:
             turn.waits_for = chores
             return [chore for chore in chores if chore not in already_running]
         return [self._grant(turn, placement.slot, placement.reason)]
+
+    def _recoveries(self) -> list[Chore]:
+        """In a shared pool the cleaning waits until nothing runs, since whatever does may write NaN again."""
+        ready = [slot for slot in self.state.poisoned if slot.is_free]
+        if recovery.can_spread(self.state):
+            is_idle = not self.table.claims and len(self.table.free_slots()) == len(self.table.slots)
+            ready = ready[:1] if is_idle else []
+        chores = [Chore(recover=True) for _ in ready]
+        for chore, slot in zip(chores, ready, strict=True):
+            self.table.take(chore, slot)
+        return chores
+
+    def _named_slot(self, id_slot: int) -> Slot:
+        """The server takes an unsigned remainder."""
+        return self.table.slots[id_slot % 2**64 % len(self.table.slots)]
 
     def _chores_before(self, turn: Turn, target: Slot | None, now: float) -> list[Chore]:
         state = self.state
@@ -186,12 +210,16 @@ class Scheduler:
 
     def _grant(self, turn: Turn, slot: Slot | None, reason: Reason) -> Lease:
         own = self.state.slot_of(turn.conversation)
-        lease = Lease(turn=turn, reason=reason)
+        lease = Lease(turn=turn, reason=reason, faults_before=self.state.faults)
+        lease.had_company = len(self.table.free_slots()) < len(self.table.slots) or bool(self.table.claims)
+        for other in self.state.leases():
+            other.had_company = True
         if own is not None and own.is_free:
             lease.own_slot_id = own.id
             lease.own_slot_was_oldest = all(own.used_at <= other.used_at for other in self.table.free_slots())
         self.state.queue.remove(turn)
         self.table.take(lease, slot)
+        trust.observe_crowding(self.table, self.state.traits)
         if slot is not None:
             self.state.seat(turn, slot)
             lease.position = self.state.reusable(turn, slot.content)

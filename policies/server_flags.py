@@ -1,59 +1,35 @@
-"""The flags that the proxy adds to a llama-server that it starts."""
+"""The one decision on which flags a llama-server behind the proxy should get."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container
 
-_NAMES = {
-    "model": (("-m", "--model"), "LLAMA_ARG_MODEL"),
-    "ubatch": (("-ub", "--ubatch-size"), "LLAMA_ARG_UBATCH"),
-    "batch": (("-b", "--batch-size"), "LLAMA_ARG_BATCH"),
-    "cache_ram": (("-cram", "--cache-ram"), "LLAMA_ARG_CACHE_RAM"),
-    "slot_save_path": (("--slot-save-path",), ""),
-    "api_key": (("--api-key",), "LLAMA_API_KEY"),
-    "api_prefix": (("--api-prefix",), "LLAMA_ARG_API_PREFIX"),
-    "port": (("--port",), ""),
-    "host": (("--host",), ""),
-}
-_DEFAULT_UBATCH, _DEFAULT_BATCH = 512, 2048
+from policies.server_settings import ServerSettings
+
+Flags = dict[str, str | None]  # None for a flag that takes no value
 
 
-@dataclass(frozen=True, slots=True)
-class ServerCommand:
-    words: Sequence[str]
-    environment: Mapping[str, str]
+def recommended_flags(
+    given: ServerSettings, slot_dir: str, *, has_window: bool = False, offered: Container[str] | None = None
+) -> Flags:
+    """The flags to add. None of them changes the context size or the use of VRAM.
 
-    def value(self, setting: str) -> str | None:
-        """As llama-server reads it: the last flag wins, and a flag wins over its variable."""
-        flags, variable = _NAMES[setting]
-        pairs = zip(self.words, self.words[1:], strict=False)
-        given = [value for word, value in pairs if word.replace("_", "-") in flags]
-        return given[-1] if given else self.environment.get(variable)
+    `has_window` is for a sliding-window model. `offered` holds the flags of the server's build, if those are known.
+    """
+    if given.get("--slots") == "0":
+        return {}  # the proxy can only relay
+    wanted: Flags = {"--no-cache-idle-slots": None, "--slot-save-path": slot_dir}
+    if has_window and given.get("--swa-full") == "1":
+        wanted = {"--cache-ram": "0"} | wanted  # it would keep only the last window, and answer wrongly from that
+    flags = {f: v for f, v in wanted.items() if not given.is_set(f) and (offered is None or f in offered)}
+    if flags.get("--cache-ram", given.get("--cache-ram")) == "0":
+        flags.pop("--no-cache-idle-slots", None)  # there is no cache to put them in
+    return flags
 
-    @property
-    def keeps_whole_window(self) -> bool:
-        flagged = any(word.replace("_", "-") == "--swa-full" for word in self.words)
-        return flagged or self.environment.get("LLAMA_ARG_SWA_FULL", "").lower() in ("1", "true", "on", "enabled")
 
-    @property
-    def hides_slots(self) -> bool:
-        return "--no-slots" in self.words
+def as_words(flags: Flags) -> list[str]:
+    return [word for pair in flags.items() for word in pair if word is not None]
 
-    @property
-    def ubatch(self) -> int:
-        ubatch, batch = self.value("ubatch") or "", self.value("batch") or ""
-        size = int(ubatch) if ubatch.isdecimal() else _DEFAULT_UBATCH
-        limit = int(batch) if batch.isdecimal() else _DEFAULT_BATCH
-        return max(1, min(size or limit, limit))
 
-    def without_address(self) -> list[str]:
-        address = {i + offset for i, word in enumerate(self.words) if word in ("--host", "--port") for offset in (0, 1)}
-        return [word for i, word in enumerate(self.words) if i not in address]
-
-    def flags_to_add(self, slot_dir: str, *, snapshots_work: bool) -> list[str]:
-        """None of them changes the context size or the use of VRAM."""
-        flags = []
-        if snapshots_work and self.value("cache_ram") is None:
-            flags += ["--cache-ram", "0"]
-        if snapshots_work and self.value("slot_save_path") is None:
-            flags += ["--slot-save-path", slot_dir]
-        return flags
+def usual_flags(*, can_save: bool = False, keeps_whole_window: bool = False) -> str:
+    """For advice to someone whose command is not known."""
+    given = ServerSettings({"--swa-full": "1"} | ({"--slot-save-path": "DIR"} if can_save else {}))
+    return " ".join(as_words(recommended_flags(given, "DIR", has_window=keeps_whole_window)))

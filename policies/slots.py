@@ -27,6 +27,8 @@ class Slot:
     has_unsurveyed_work: bool = False
     touched_tick: int = 0
     used_at: float = 0.0
+    busy_tokens: int = 0  # what it held when a survey last showed it busy
+    abandoned_tokens: int = 0  # what a request that may still run here had reserved
 
     @property
     def is_free(self) -> bool:
@@ -88,6 +90,7 @@ class SlotTable:
         for slot, reading in zip(self.slots, readings, strict=True):
             slot.task_id, slot.has_run = reading.task_id, reading.task_id is not None
             slot.unsure_from = 0.0 if reading.is_busy else None
+            slot.busy_tokens = (reading.held_tokens or 0) if reading.is_busy else 0
             if reading.is_busy or (slot.has_run and reading.held_tokens != 0):
                 slot.content = Content(is_known=False, held_tokens=reading.held_tokens or 0)
 
@@ -113,6 +116,7 @@ class SlotTable:
         claim.slot = slot
         if slot is not None:
             slot.holder = claim
+            slot.busy_tokens = slot.abandoned_tokens = 0
 
     def release(self, claim: Claim) -> None:
         assert claim.call is None and claim not in self._floating
@@ -180,6 +184,7 @@ class SlotTable:
         for slot, reading in zip(self.slots, readings, strict=True):
             if slot.touched_tick > survey.tick:
                 continue
+            slot.busy_tokens = (reading.held_tokens or 0) if reading.is_busy else 0
             if self._is_running(slot):
                 assert slot.holder is not None and slot.holder.call is not None
                 slot.holder.call.has_started |= reading.is_busy
@@ -244,6 +249,8 @@ class SlotTable:
         if slot.unsure_from is not None and slot.unsure_from > survey.asked_at:
             return
         slot.unsure_from, slot.may_start_late = (survey.asked_at if reading.is_busy else None), False
+        if not reading.is_busy:
+            slot.abandoned_tokens = 0
         if not reading.is_busy and reading.held_tokens is not None:
             findings.idle_sizes.append((slot, reading.held_tokens))
         slot.task_id, slot.has_unsurveyed_work = reading.task_id, False

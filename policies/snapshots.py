@@ -15,6 +15,15 @@ class Kind(StrEnum):
     RUNG = "rung"  # a guess at where a later conversation may part from this one
 
 
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """What the server computed for one more token after a snapshot; see `policies.references`."""
+
+    token: int
+    logprobs: dict[int, float]
+    ran_alone: bool = True
+
+
 @dataclass(slots=True, eq=False)
 class Snapshot:
     name: str
@@ -26,6 +35,11 @@ class Snapshot:
     used_at: float
     conversation_id: int | None = None
     readers: int = 0
+    reference: Reference | None = None
+
+    @property
+    def namespace(self) -> str:
+        return self.scope.partition("/")[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +57,9 @@ class Catalog:
 
     def in_scope(self, scope: str) -> Iterable[Snapshot]:
         return self._by_scope.get(scope, {}).values()
+
+    def in_namespace(self, namespace: str | None) -> list[Snapshot]:
+        return [snapshot for snapshot in self.all() if snapshot.namespace == namespace]
 
     def add(self, snapshot: Snapshot) -> None:
         self._by_scope.setdefault(snapshot.scope, {})[snapshot.name] = snapshot
@@ -77,9 +94,19 @@ class Catalog:
         """A conversation's own snapshots that are not the best start for any prefix in `needed`."""
         keep = {match.snapshot for prefix in needed if (match := self.best(scope, prefix, rewinds))}
         own = (s for s in self.in_scope(scope) if s.conversation_id == conversation_id and s.kind is Kind.CONVERSATION)
-        return [snapshot for snapshot in own if snapshot not in keep and not snapshot.readers]
+        return [
+            snapshot for snapshot in own if snapshot not in keep and not snapshot.readers and not snapshot.reference
+        ]
 
 
-def least_wanted_first(snapshots: Iterable[Snapshot]) -> list[Snapshot]:
-    unread = (snapshot for snapshot in snapshots if not snapshot.readers)
-    return sorted(unread, key=lambda s: s.used_at - (_RUNG_HEAD_START_S if s.kind is Kind.RUNG else 0))
+def least_wanted_first(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """A model's reference goes after its other snapshots, which are of no use without it."""
+    last_use: dict[str, float] = {}
+    for snapshot in snapshots:
+        last_use[snapshot.namespace] = max(snapshot.used_at, last_use.get(snapshot.namespace, 0))
+
+    def rank(s: Snapshot) -> tuple[float, bool]:
+        used_at = s.used_at - (_RUNG_HEAD_START_S if s.kind is Kind.RUNG else 0)
+        return (last_use[s.namespace], True) if s.reference else (used_at, False)
+
+    return sorted((snapshot for snapshot in snapshots if not snapshot.readers), key=rank)

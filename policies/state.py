@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from policies import trust
 from policies.contents import Content, Ending
 from policies.conversations import Conversation
 from policies.costs import Costs
@@ -35,6 +36,10 @@ class ServerState:
     prefill_ends: set[int] = field(default_factory=set)  # of all the proxy's prefills
     has_foreign_work: bool = False
     was_used_before: bool = False
+    has_shifted: bool = False  # `--cache-reuse` has been at work, so the RAM cache may hold approximate state
+    first_lora: str | None = None
+    faults: int = 0  # times that non-finite logits were confirmed
+    poisoned: dict[Slot, int] = field(default_factory=dict)  # tokens with NaN, by slot, until they are cleaned
     _seats: dict[Conversation, Slot] = field(default_factory=dict)
 
     def leases(self) -> Iterator[Lease]:
@@ -58,7 +63,14 @@ class ServerState:
     def reusable(self, turn: Turn, content: Content) -> int:
         if turn.tokens is None or content.scope is None or content.scope.lora != turn.scope.lora:
             return 0
+        if self.traits.is_guarded and not trust.may_build_on(content, turn, self.traits):
+            return 0
         return content.reusable(turn.tokens, self.traits.rewind)
+
+    def observe_lora(self, lora: str) -> None:
+        self.first_lora = lora if self.first_lora is None else self.first_lora
+        is_mixed = lora != self.first_lora or self.was_used_before or self.has_foreign_work
+        self.traits.mixes_adapters |= self.traits.has_adapters and is_mixed
 
     def seat(self, turn: Turn, slot: Slot) -> None:
         """The slot now belongs to the turn's conversation. Its tokens stay until a call replaces them."""

@@ -40,7 +40,9 @@ class Turn:
     must_recompute: bool = False  # what the server caches for it may be corrupt
     is_unaided: bool = False  # a helper step failed, so it is only forwarded
     probe_tokens: int = 0  # set for a probe of the proxy's own, which needs a slot that it may overwrite
-    needs_room_to_grow: bool = False  # it has outgrown a shared pool twice, so it runs alone
+    runs_alone: bool = False  # in a shared pool: it has outgrown that twice, or has given NaN
+    counted_tokens: int | None = None  # of a prompt that the proxy cannot render
+    bound_tokens: int = 0  # its prompt has no more, going by its bytes
     refused_restores: int = 0
     overtaken: int = 0
     chores: int = 0
@@ -51,11 +53,14 @@ class Turn:
         return self.prompt.tokens if self.prompt else None
 
     @property
+    def exact_tokens(self) -> int | None:
+        return len(self.tokens) if self.tokens is not None else self.probe_tokens or self.counted_tokens
+
+    @property
     def size_tokens(self) -> int:
-        if self.prompt is None:
-            return self.probe_tokens
-        if self.prompt.tokens is not None:
-            return len(self.prompt.tokens)
+        """An estimate, unless the prompt has been counted."""
+        if self.exact_tokens is not None or self.prompt is None:
+            return self.exact_tokens or 0
         if self.conversation is not None and self.conversation.prompt_tokens and self.extends:
             return self.conversation.prompt_tokens + self.change.new_chars // CHARS_PER_TOKEN
         return self.prompt.outline.chars // CHARS_PER_TOKEN
@@ -100,8 +105,25 @@ class Lease(Claim):
     own_slot_was_oldest: bool = False
     outcome: Outcome | None = None  # set when the client's own request is sent
     has_first_token: bool = False
+    was_forwarded: bool = False
+    is_vouched_for: bool = False  # its request could reuse only state that is known to be right
+    had_company: bool = False  # another request ran beside it
+    had_doubtful_company: bool = False  # one that ended before it had shown sound logits
+    faults_before: int = 0
+    has_varied_reply: bool = False  # as of its latest token
+    has_sound_prompt: bool = False
+    has_ended_itself: bool = False
+    passed_logit_check: bool = False
     has_failed: bool = False  # the server gave up on its request, perhaps halfway
     is_over: bool = False
+
+    @property
+    def has_computed(self) -> bool:
+        return self.was_forwarded or self.prefills > 0
+
+    @property
+    def seems_sound(self) -> bool:
+        return self.has_varied_reply or self.passed_logit_check
 
 
 @dataclass(eq=False, kw_only=True)
@@ -111,4 +133,5 @@ class Chore(Claim):
     park: Parked = Parked.NO
     erase: bool = False
     measure: bool = False  # find out whether the server has purged it
+    recover: bool = False  # clean up after non-finite logits
     is_over: bool = False

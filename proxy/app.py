@@ -10,7 +10,7 @@ from aiohttp.typedefs import Middleware
 from prometheus_client import generate_latest
 
 from policies.conversations import Conversations
-from proxy import bodies, dialects, headers, metrics, reporting, sse
+from proxy import bodies, dialects, headers, metrics, reporting, sse, stream_routes
 from proxy.dialects.base import Dialect
 from proxy.downstream import Downstream
 from proxy.errors import ClientGone, Code, ProxyError
@@ -19,6 +19,7 @@ from proxy.fleet import Fleet
 from proxy.incoming import Incoming
 from proxy.llama import Refused, Unreachable
 from proxy.passthrough import pass_through
+from proxy.resumable import Recording, Recordings
 from proxy.trace import Trace
 
 _PAGE_FILES = {
@@ -35,6 +36,7 @@ class App:
         self.fleet, self._settings = fleet, fleet.settings
         self.conversations = Conversations(fleet.settings.max_conversations)
         self.budget = bodies.Budget(fleet.settings.max_buffered)
+        self._recordings = Recordings()
         self.is_draining = False
         self.in_progress: set[asyncio.Task[object]] = set()
 
@@ -55,7 +57,9 @@ class App:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         reporting.update_gauges(self.fleet, self.conversations, self.budget)
-        return web.Response(body=generate_latest(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+        return web.Response(
+            body=generate_latest(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        )
 
     async def _health(self, _: web.Request) -> web.Response:
         return _json({"status": "ok"})
@@ -84,8 +88,27 @@ class App:
         )
 
     async def _proxy(self, request: web.Request) -> web.StreamResponse:
-        downstream = Downstream(request, self._settings.client_timeout)
         dialect = dialects.BY_PATH.get(request.path) if request.method == "POST" else None
+        if dialect is None or not request.headers.get(headers.RESUME_HEADER):
+            downstream = Downstream(request, self._settings.client_timeout)
+            await self._answer(request, dialect, downstream)
+            return downstream.response
+        recording = Recording(request, self._settings.client_timeout, self.budget)
+        task = asyncio.create_task(self._answer(request, dialect, recording))
+        try:
+            await asyncio.wait([task])
+        finally:
+            if not recording.is_resumable:
+                task.cancel()
+            if not task.done():
+                recording.leave()
+        if not task.cancelled():
+            task.result()
+        else:  # stopped, which the server shows as a stream that simply ends
+            await recording.open(200, {"Content-Type": "text/event-stream"})
+        return recording.response
+
+    async def _answer(self, request: web.Request, dialect: Dialect | None, downstream: Downstream) -> None:
         trace = self.fleet.shared.journal.start(dialect.name) if dialect else Trace("other")
         task = asyncio.current_task()
         assert task is not None
@@ -101,16 +124,16 @@ class App:
             if dialect is not None:
                 self.fleet.shared.journal.finish(trace, trace.result or "client_left")
                 reporting.report(trace)
-        return downstream.response
 
     async def _serve(self, request: web.Request, dialect: Dialect | None, downstream: Downstream, trace: Trace) -> None:
-        if self.is_draining:
+        if self.is_draining and not request.path.startswith("/v1/stream"):
             raise ProxyError(Code.SHUTTING_DOWN, "the proxy is shutting down")
         with self.budget.share() as share:
             body = await bodies.read_body(request, self._settings, share)
             if dialect is None:
-                await pass_through(request, body, share, self.fleet, downstream)
-                return
+                if await stream_routes.serve(request, body, self.fleet, self._recordings, downstream):
+                    return await downstream.end()
+                return await pass_through(request, body, share, self.fleet, downstream)
             try:
                 fields = await bodies.parse_object(body, self._settings, share)
             except ProxyError:
@@ -118,8 +141,20 @@ class App:
                     raise Refused(401, orjson.dumps(_UNAUTHORIZED), {"Content-Type": "application/json"}) from None
                 raise
             incoming = Incoming(request, dialect, body, fields, share, downstream)
+            if isinstance(downstream, Recording):
+                await self._record(incoming, downstream)
             prompt = await bodies.aside(body, incoming.read_prompt)
-            await Exchange(incoming, prompt, self.fleet, self.conversations, trace).run()
+            return await Exchange(incoming, prompt, self.fleet, self.conversations, trace).run()
+
+    async def _record(self, incoming: Incoming, recording: Recording) -> None:
+        """As on the server, any request under a stream's name ends that stream."""
+        sent = incoming.request.headers
+        owner, name = self.fleet.owner_of(sent), sent[headers.RESUME_HEADER]
+        self._recordings.stop(owner, name)
+        if incoming.is_stream:
+            self._recordings.add(owner, name, recording)  # at once, since the page may be reloaded while a server wakes
+            if not await self.fleet.resume_streams(incoming.model, headers.credentials_of(sent)):
+                self._recordings.forget(owner, name)
 
     async def _answer_errors(
         self, request: web.Request, downstream: Downstream, trace: Trace, serve: Callable[[], Awaitable[None]]

@@ -117,10 +117,12 @@ def named_model(body: bytes) -> str:
         return ""
 
 
-def with_slot(body: bytes, slot: int) -> bytes:
-    """Appends `id_slot`, and so leaves every other byte alone. Of two equal keys the server takes the last."""
+def with_fields(body: bytes, fields: Json) -> bytes:
+    """Appends them, and so leaves every other byte alone. Of two equal keys the server takes the last."""
+    if not fields:
+        return body
     text = json_text(body)
-    return b"".join((memoryview(text)[: text.rindex(b"}")], b',"id_slot":%d}' % slot))
+    return b"".join((memoryview(text)[: text.rindex(b"}")], b",", msgspec.json.encode(fields)[1:]))
 
 
 def integer(body: Json, *names: str) -> int | None:

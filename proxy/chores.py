@@ -2,17 +2,19 @@
 
 import contextlib
 
-from policies import pool
+from policies import pool, recovery, trust
 from policies.contents import Content, Parked, Scope
-from policies.parking import cuts_to_keep, parking_plan
+from policies.parking import parking_plan
 from policies.steps import Prefill, Save
 from policies.turns import Chore
 from proxy import clock, metrics
+from proxy.calibration import calibrate
 from proxy.connection import Connection
 from proxy.errors import Displaced, NonFinite, StationClosed
 from proxy.executor import Executor, RewindTooCostly
 from proxy.llama import ServerError
 from proxy.logs import log
+from proxy.recovery import recover
 from proxy.station import Station
 from proxy.trace import Trace
 
@@ -30,6 +32,8 @@ async def run_chore(station: Station, chore: Chore) -> None:
     result = "failed"
     try:
         await station.look_before_sending()
+        if chore.recover:
+            await recover(executor)
         if chore.measure:
             await _measure(executor)
         if chore.park and executor.slot.content is content and station.state.traits.uses_snapshots:
@@ -38,7 +42,7 @@ async def run_chore(station: Station, chore: Chore) -> None:
             trace.step("erase")
             if content.conversation is not None and not content.conversation.is_finished:
                 station.state.evictions[content.conversation.role] += 1
-            await executor.erase()
+            await (executor.erase() if station.state.traits.can_save else executor.overwrite())
         result = "done"
     except RewindTooCostly:
         if chore.slot is not None:
@@ -46,8 +50,7 @@ async def run_chore(station: Station, chore: Chore) -> None:
     except NonFinite:
         metrics.non_finite.labels("confirmed").inc()
         log.error("non-finite logits", upstream=connection.label, slot=slot_id)
-        with contextlib.suppress(ServerError, Displaced, StationClosed):
-            await executor.flush(held_tokens)
+        recovery.observe_fault(chore.slot, held_tokens, station.state)
     except (ServerError, Displaced, StationClosed):
         pass  # costs a prefill; a survey notices if the server is gone
     finally:
@@ -69,11 +72,11 @@ async def probe_at_start(station: Station) -> None:
         first, *second = (
             Executor(station, stack.enter_context(station.chore_on(s)), Scope(), trace) for s in empty[:2]
         )
-        await first.probe()
+        await calibrate(first)
         if second and state.traits.can_save:
             await second[0].scrub()
             state.traits.clears_idle_slots = await first.erase() == 0
-            state.traits.shares_pool = state.traits.clears_idle_slots or None
+            state.traits.shares_pool = state.traits.clears_idle_slots or state.traits.shares_pool
 
 
 def _start_trace(connection: Connection, slot_id: int) -> Trace:
@@ -93,7 +96,7 @@ async def _measure(executor: Executor) -> None:
 
 
 async def _park(executor: Executor, content: Content, depth: Parked) -> None:
-    state, store, prompt = executor.state, executor.connection.store, content.prompt
+    state, prompt = executor.state, content.prompt
     if prompt is None:
         return
     await executor.connection.renderer.fill(prompt)
@@ -101,12 +104,11 @@ async def _park(executor: Executor, content: Content, depth: Parked) -> None:
         return
     for step in parking_plan(content, depth, state, clock.now()):
         if isinstance(step, Prefill):
+            if not trust.may_reuse(content, executor.scope, prompt.tokens[: step.end], state.traits):
+                break
             start = content.checkpoint_before(step.end) if state.traits.needs_checkpoints else step.end - 1
             await executor.prefill(prompt.tokens, step, start, min_reuse=start - _REWIND_SLACK_TOKENS)
-        elif isinstance(step, Save) and not (content.is_sound and await executor.save(step.kind)):
+        elif isinstance(step, Save) and not (content.is_sound and await executor.save(step.kind, prompt.tokens)):
             return
     if content.conversation is not None:
-        needed = [prompt.tokens[:cut] for cut in cuts_to_keep(prompt.landmarks, state)]
-        scope, rewinds = executor.scope.within(state.traits.namespace), not state.traits.needs_checkpoints
-        for snapshot in state.catalog.superseded(scope, content.conversation.id, needed, rewinds):
-            store.drop(snapshot)
+        executor.drop_superseded(content.conversation, prompt)

@@ -1,16 +1,20 @@
 """One loaded model on one server: how to reach it, and what it says about itself."""
 
+import asyncio
 import hashlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import orjson
 
 from policies.prompts import Json
+from policies.server_settings import ServerSettings
 from policies.slots import Reading
 from policies.traits import Traits
+from proxy.gguf_header import sliding_window
 from proxy.llama import Llama, Refused
 from proxy.rendering import Renderer
 from proxy.settings import Settings
@@ -33,7 +37,12 @@ class Shared:
 
 
 class Connection:
-    def __init__(self, shared: Shared, upstream_index: int, llama: Callable[[], Llama], props: Json) -> None:
+    def __init__(
+        self, shared: Shared, upstream_index: int, llama: Callable[[], Llama], props: Json, given: ServerSettings | None
+    ) -> None:
+        """`given` is None where the server's command line is not known."""
+        self._given = given
+        self.state_settings = given.state_settings if given else None
         self.settings, self.store, self.journal = shared.settings, shared.store, shared.journal
         self._llama = llama
         self._upstream_index = upstream_index
@@ -45,6 +54,7 @@ class Connection:
         self.adapters: list[Any] = []
         self.unrenderable_routes: set[str] = set()
         self.closed_at = 0.0  # if it closed with calls on their way
+        self.calibrating = asyncio.Lock()
         self._answers = itertools.count()
 
     @property
@@ -62,6 +72,8 @@ class Connection:
             has_adapters=bool(self.adapters),
             has_projector=any((self.props.get("modalities") or {}).values()),
             clears_idle_slots=False if slot_count == 1 else None,
+            shares_pool=True if self._given and self._given.get("--kv-unified") == "1" and slot_count > 1 else None,
+            window_tokens=await asyncio.to_thread(sliding_window, Path(self.props.get("model_path") or "")),
         )
 
     async def read_slots(self) -> tuple[list[Reading], object]:
@@ -72,6 +84,9 @@ class Connection:
             # Older builds show no prefill progress, but answer only between two batches.
             return readings, next(self._answers)
         return readings, (readings, [slot.get("next_token") for slot in slots])
+
+    async def reports_slot_sizes(self) -> bool:
+        return any(reading.held_tokens is not None for reading in (await self.read_slots())[0])
 
     def is_described_by(self, props: Json) -> bool:
         return all(props.get(name) == self.props.get(name) for name in (*_IDENTIFYING_PROPS, "total_slots"))

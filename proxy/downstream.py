@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 import orjson
 from aiohttp import web
 
-from policies.prompts import Json
 from proxy import clock
 from proxy.errors import ClientGone
 from proxy.headers import for_client
@@ -21,13 +21,10 @@ class Downstream:
         self._written_at = 0.0
         self._ends_event = True
         self._opening = asyncio.Lock()
+        self.is_open = self.is_resumable = False
         self.response = web.StreamResponse()
         self.own_headers: dict[str, str] = {}
         self.has_content = False  # from here on the request cannot be tried again
-
-    @property
-    def is_open(self) -> bool:
-        return self.response.prepared
 
     @property
     def is_between_events(self) -> bool:
@@ -39,17 +36,17 @@ class Downstream:
                 self.response.set_status(status)
                 self.response.headers.extend(for_client(headers))
                 self.response.headers.update(self.own_headers)
-                self._written_at = clock.now()
-                await self._in_time(self.response.prepare(self._request))
+                self._written_at, self.is_open = clock.now(), True
+                await self._in_time(partial(self.response.prepare, self._request))
 
     async def write(self, data: bytes) -> None:
         self.has_content = True
         self._ends_event = data.endswith(b"\n\n")
         self._written_at = clock.now()
-        await self._in_time(self.response.write(data))
+        await self._write(data)
 
     async def write_comment(self, data: bytes) -> None:
-        await self._in_time(self.response.write(data))
+        await self._write(data)
 
     async def send(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         sized = for_client(headers)
@@ -57,11 +54,11 @@ class Downstream:
         await self.open(status, sized)
         await self.write(body)
 
-    async def send_json(self, status: int, headers: Mapping[str, str], body: Json) -> None:
+    async def send_json(self, status: int, headers: Mapping[str, str], body: object) -> None:
         await self.send(status, {"Content-Type": "application/json", **headers}, orjson.dumps(body))
 
     async def end(self) -> None:
-        await self._in_time(self.response.write_eof())
+        await self._in_time(self.response.write_eof)
 
     def cut(self) -> None:
         """Closes without the end of the body, so that no client takes what it got for a whole answer."""
@@ -89,10 +86,13 @@ class Downstream:
         except ClientGone:
             return
 
-    async def _in_time(self, writing: Awaitable[object]) -> None:
+    async def _write(self, data: bytes) -> None:
+        await self._in_time(partial(self.response.write, data))
+
+    async def _in_time(self, write: Callable[[], Awaitable[object]]) -> None:
         try:
             async with asyncio.timeout(self._timeout_s):
-                await writing
+                await write()
         except (TimeoutError, ConnectionError):
             if self._request.transport is not None:
                 self._request.transport.abort()

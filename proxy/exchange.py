@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from functools import partial
 
 from policies.contents import Scope
 from policies.conversations import ChangeKind, Conversations
@@ -13,7 +14,7 @@ from policies.turns import MANY_MESSAGES, Lease, Turn
 from proxy import clock, headers, metrics, sse
 from proxy.dialects.base import COMMENT, Reply
 from proxy.errors import Code, Displaced, FalseAlarm, NonFinite, PoolOverflow, ProxyError, StationClosed
-from proxy.executor import Executor, judge_restore
+from proxy.executor import judge_restore
 from proxy.explanation import Explainer
 from proxy.fleet import Fleet
 from proxy.forwarding import Forwarding, Remainder
@@ -21,10 +22,12 @@ from proxy.incoming import Incoming
 from proxy.llama import Refused, ServerError, Unreachable
 from proxy.logs import warn_once
 from proxy.non_finite import Examiner
+from proxy.own_prefill import OwnPrefill
 from proxy.passthrough import relay
 from proxy.station import Guard, Station
 from proxy.trace import Phase, Trace
 from proxy.upstream import Upstream
+from proxy.warming import Warming
 
 _MAX_OVERFLOW_RETRIES = 2
 _MIN_TASK_CHARS = 16
@@ -42,6 +45,7 @@ class Exchange:
             client_slot=incoming.client_slot,
             can_be_pinned=incoming.dialect.can_be_pinned,
             max_tokens=incoming.max_tokens,
+            bound_tokens=incoming.bound_tokens,
         )
         self._turn.width = incoming.choices if self._turn.prompt is not None else 0
         self._chat = self._turn.prompt.chat if self._turn.prompt else None
@@ -49,6 +53,7 @@ class Exchange:
         self._station: Station | None = None
         self._forwarding: Forwarding | None = None
         self._reply = Reply()
+        self._own_prefill = OwnPrefill(incoming)
         self._holds_start = True
         self._had_non_finite = False
         trace.client = self._profile.name
@@ -59,6 +64,7 @@ class Exchange:
         try:
             remainder = await self._on_any_upstream()
         finally:
+            self._own_prefill.stop()
             if keeping_alive is not None:
                 keeping_alive.cancel()
             if (conversation := self._turn.conversation) is not None:
@@ -86,7 +92,7 @@ class Exchange:
             upstream = self._fleet.choose([u for u in upstreams if u not in failed] or upstreams, incoming.model, turn)
             self._trace.upstream = upstream.url
             try:
-                with upstream.arriving(turn):
+                async with upstream.arriving(turn, incoming.model):
                     station = self._station = await upstream.station(incoming.model, incoming.request.query)
                     if station is None:
                         self._trace.result = "relayed"
@@ -125,14 +131,16 @@ class Exchange:
         turn.conversation, turn.change = self._conversations.recognise(
             owner, turn.prompt.outline, hints, task, clock.now()
         )
+        turn.runs_alone = turn.conversation.gave_nan
         trace.conversation, trace.role = turn.conversation.id, turn.conversation.role
         self._downstream.own_headers["X-Usher-Conversation"] = str(turn.conversation.id)
 
     async def _on_station(self, upstream: Upstream, station: Station, guard: Guard) -> Remainder:
         turn, trace = self._turn, self._trace
-        trace.model = station.connection.llama.model
+        trace.model, self._own_prefill.llama = station.connection.llama.model, station.connection.llama
         if not station.state.traits.has_adapters and isinstance(self._incoming.fields.get("lora"), list):
             turn.scope = Scope(turn.scope.owner)
+        station.state.observe_lora(turn.scope.lora)
         self._explainer.before(station)
         await self._render(station)
         overflows, is_retry = 0, False
@@ -140,7 +148,7 @@ class Exchange:
             trace.enter(Phase.QUEUE)
             self._downstream.own_headers["X-Usher-Reason"] = "queued"
             try:
-                async with station.lease(turn, is_retry=is_retry) as lease:
+                async with station.lease(turn, is_retry=is_retry, count=partial(self._count, station)) as lease:
                     remainder = await self._on_lease(upstream, station, lease, guard)
                     self._account(station, lease)
                     return remainder
@@ -150,10 +158,12 @@ class Exchange:
                 self._holds_start = False
                 metrics.retries.labels("false_alarm").inc()
             except NonFinite:
+                if turn.conversation is not None:
+                    turn.conversation.gave_nan = True
                 if self._had_non_finite or self._downstream.has_content:
                     message = "the model produced non-finite logits (NaN), so its output was garbage"
                     raise ProxyError(Code.NON_FINITE_LOGITS, message) from None
-                self._had_non_finite = turn.must_recompute = True
+                self._had_non_finite = turn.must_recompute = turn.runs_alone = True
                 metrics.retries.labels("non_finite").inc()
             except (PoolOverflow, Refused) as error:
                 if isinstance(error, Refused) and PoolOverflow.MESSAGE not in error.message:
@@ -161,7 +171,7 @@ class Exchange:
                 station.state.traits.shares_pool = True
                 if (overflows := overflows + 1) > _MAX_OVERFLOW_RETRIES:
                     raise error if isinstance(error, Refused) else PoolOverflow.as_refusal() from None
-                turn.needs_room_to_grow = overflows > 1
+                turn.runs_alone |= overflows > 1
                 metrics.retries.labels("pool_overflow").inc()
             is_retry, guard.is_answering, turn.chores = True, False, 0
 
@@ -171,12 +181,12 @@ class Exchange:
         upstream.arrived(self._turn)
         trace.reason = self._downstream.own_headers["X-Usher-Reason"] = lease.reason
         metrics.placements.labels(lease.reason).inc()
-        forwarding = Forwarding(self._incoming, station, lease, trace, guard)
+        forwarding = Forwarding(self._incoming, station, lease, trace, guard, self._own_prefill)
         examiner = Examiner(self._incoming, station, lease, trace)
         self._forwarding, self._reply = forwarding, forwarding.reply
         forwarding.note_slot()
         try:
-            await Executor(station, lease, self._turn.scope, trace).prepare(lease)
+            await Warming(station, lease, trace, self._own_prefill).run()
             forwarding.note_slot()
             try:
                 remainder = await forwarding.run(self._holds_start, examiner.is_finite_elsewhere)
@@ -194,8 +204,10 @@ class Exchange:
             return remainder
         except NonFinite:
             guard.is_answering = False
-            if not await examiner.clean_up():
-                upstream.distrust(station, "it gives non-finite logits even for a clean prompt")
+            try:
+                await station.located(lease)
+            finally:
+                examiner.condemn()
             raise
 
     async def _render(self, station: Station) -> None:
@@ -244,6 +256,7 @@ class Exchange:
             self._explainer.after(station)
         if conversation is not None:
             conversation.turns += 1
+            conversation.gave_nan = False
             conversation.awaits_tool_result = outcome.called_tool
             conversation.epoch = station.connection.epoch
             arguments = (sse.json_object(text.encode()) for text in self._reply.tool_arguments)
@@ -255,18 +268,17 @@ class Exchange:
         kind = self._profile.keep_alive or dialect.usual_keep_alive
         if not self._incoming.is_stream or not self._settings.keep_alive or kind == "none":
             return None
-        event = dialect.keep_alive_event if kind == "event" else lambda: COMMENT
+        event = (lambda: dialect.keep_alive_event(self._reply)) if kind == "event" else lambda: COMMENT
         return asyncio.create_task(self._downstream.keep_alive(self._settings.keep_alive, event, self._early_headers))
 
-    async def _size_bound(self, station: Station) -> float:
-        """The prompt has no more tokens than this."""
-        incoming = self._incoming
-        if self._turn.tokens is not None:
-            return len(self._turn.tokens)
-        if self._turn.prompt is not None and self._turn.prompt.outline.is_raw:
-            return len(incoming.body)
-        route = incoming.dialect.count_route or f"{incoming.request.path}/input_tokens"
-        return int((await station.connection.llama.post(route, incoming.fields))["input_tokens"])
+    async def _count(self, station: Station) -> int:
+        """The prompt's tokens. Raises Refused where the server cannot count them."""
+        incoming, prompt, llama = self._incoming, self._turn.prompt, station.connection.llama
+        if prompt is not None:
+            await station.connection.renderer.fill(prompt, with_landmarks=False)
+        if self._turn.exact_tokens is not None:
+            return self._turn.exact_tokens
+        return await incoming.dialect.count(llama, incoming.request.path, incoming.fields)
 
     async def _early_headers(self) -> Mapping[str, str] | None:
         """The key was checked before there was a station. Agents compact on the 400 for an oversized prompt."""
@@ -276,7 +288,6 @@ class Exchange:
         if station is None or prompt is None:
             return None
         with contextlib.suppress(ServerError):
-            await station.connection.renderer.fill(prompt, with_landmarks=False)
-            if await self._size_bound(station) < station.state.traits.context_tokens:
+            if await self._count(station) < station.state.traits.context_tokens:
                 return await station.connection.llama.cors_headers(self._incoming.request.headers.get("Origin"))
         return None

@@ -11,6 +11,7 @@ from policies.prompts import Json
 from policies.turns import Turn
 from proxy.connection import Shared
 from proxy.errors import Code, ProxyError
+from proxy.headers import credentials_of, key_digest
 from proxy.llama import ANSWER_S, Refused, ServerError, Unreachable
 from proxy.upstream import Health, Upstream
 
@@ -58,6 +59,15 @@ class Fleet:
         chosen = chosen or (upstreams[0] if len(upstreams) == 1 else min(upstreams, key=wait_s))
         conversation.home = chosen.index
         return chosen
+
+    def owner_of(self, request_headers: Mapping[str, str]) -> str:
+        """Stands for the request's key, where keys count."""
+        needs_key = any(upstream.needs_key for upstream in self.upstreams)
+        return key_digest(credentials_of(request_headers)) if needs_key else ""
+
+    async def resume_streams(self, model: str, credentials: Mapping[str, str]) -> bool:
+        """Whether the servers that could take this request keep a stream going when its client leaves."""
+        return all([await upstream.resumes_streams() for upstream in await self.serving(model, credentials)])
 
     def model_key(self, upstream: Upstream, model: str) -> str:
         """A single server ignores the name that a request gives."""

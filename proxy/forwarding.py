@@ -9,14 +9,17 @@ from typing import Any
 import aiohttp
 import orjson
 
-from policies import learning
-from policies.repetition import RunWatch, Verdict, ends_in_run
+from policies import learning, recovery, trust
+from policies.contents import Content
+from policies.prompts import Json
+from policies.repetition import RunWatch, Verdict, ends_in_run, may_end_in_nan
 from policies.turns import Lease
 from proxy import bodies, clock, metrics, sse
 from proxy.dialects.base import Reply
 from proxy.errors import FalseAlarm, NonFinite, PoolOverflow
 from proxy.incoming import Incoming
 from proxy.llama import Refused, Unreachable
+from proxy.own_prefill import OwnPrefill
 from proxy.station import Guard, Station
 from proxy.trace import Phase, Trace
 
@@ -43,7 +46,10 @@ class _Held:
 
 
 class Forwarding:
-    def __init__(self, incoming: Incoming, station: Station, lease: Lease, trace: Trace, guard: Guard) -> None:
+    def __init__(
+        self, incoming: Incoming, station: Station, lease: Lease, trace: Trace, guard: Guard, own_prefill: OwnPrefill
+    ) -> None:
+        self._own_prefill = own_prefill
         self._incoming, self._station, self._lease, self._trace, self._guard = incoming, station, lease, trace, guard
         self._downstream = incoming.downstream
         self.reply = Reply()
@@ -55,15 +61,14 @@ class Forwarding:
     ) -> Remainder:
         """Raises Refused for the server's own error."""
         incoming, station, lease, turn = self._incoming, self._station, self._lease, self._lease.turn
-        is_ours_to_pin = turn.can_be_pinned and turn.prompt is not None and not station.state.traits.clears_idle_slots
+        is_ours_to_pin = turn.can_be_pinned and turn.prompt is not None and not station.state.traits.picks_slots
         pins = turn.client_slot is not None or (lease.slot is not None and is_ours_to_pin)
+        await self._own_prefill.flush()
         self._trace.step("forward")
         self._trace.enter(Phase.PREFILL)
         async with station.call(lease, pins=pins, floats=not pins or turn.width != 1, width=turn.width):
-            body = incoming.body
-            if pins and lease.slot is not None and turn.client_slot is None:
-                body = bodies.with_slot(body, lease.slot.id)
-            lease.outcome = self.reply.outcome
+            body = bodies.with_fields(incoming.body, self._steering(pins))
+            lease.outcome, lease.was_forwarded = self.reply.outcome, True
             async with station.connection.llama.open("POST", incoming.target, incoming.headers, body) as response:
                 if response.status != 200:
                     lease.outcome, lease.has_failed = None, response.status >= 500
@@ -96,6 +101,33 @@ class Forwarding:
                     await self._station.located(self._lease)
         self.note_slot()
 
+    def _steering(self, pins: bool) -> Json:
+        """The fields to add: the slot, and as a last resort one that keeps the server from reusing unsafe state."""
+        lease, turn, traits = self._lease, self._lease.turn, self._station.state.traits
+        fields: Json = {}
+        if pins and lease.slot is not None:
+            is_safe = lease.is_vouched_for = trust.may_answer_from(lease.slot.content, turn, traits)
+            if not is_safe:
+                self._station.state.replace(lease.slot, Content(is_known=False))
+            fields = {"id_slot": lease.slot.id} if turn.client_slot is None else {}
+        else:
+            is_safe = not traits.distrusts_ram_cache  # unsafe slots were emptied before it got its turn
+        is_needless = is_safe or not turn.can_be_pinned or not self._incoming.fields
+        return fields if is_needless else fields | {"cache_prompt": False}
+
+    def _note_variety(self, is_varied: bool) -> None:
+        was_varied, self._lease.has_varied_reply = self._lease.has_varied_reply, is_varied
+        if is_varied and not was_varied:
+            self._lease.has_sound_prompt = True
+            self._station.notify()
+
+    def _may_end_in_nan(self, looks_like_it: bool) -> bool:
+        """NaN never ends a reply by itself."""
+        limit, reply = self._lease.turn.max_tokens, self.reply
+        self._lease.has_ended_itself = not reply.was_cut_off and (limit is None or reply.outcome.reply_tokens < limit)
+        is_exposed = recovery.is_exposed(self._lease, self._station.state)
+        return looks_like_it and is_exposed and not self._lease.has_ended_itself
+
     async def _read_whole(self, response: aiohttp.ClientResponse) -> Remainder:
         chunks = []
         async for chunk in response.content.iter_any():
@@ -108,9 +140,10 @@ class Forwarding:
         self._trace.first_token_at = max(self._trace.spans[-1].start, clock.now() - (outcome.reply_seconds or 0))
         self._trace.split(self._trace.first_token_at, Phase.GENERATE)
         self._lease.has_first_token = True
-        is_suspicious = ends_in_run(text)
+        is_suspicious = self._may_end_in_nan(may_end_in_nan(text)) or ends_in_run(text)
+        self._note_variety(not is_suspicious)
         outcome.is_sound = not is_suspicious and outcome.reply_tokens > 1 and len(set(text)) > 1
-        return Remainder(response.headers, body, True, text, is_suspicious)
+        return Remainder(response.headers, self._own_prefill.add_to(body), True, text, is_suspicious)
 
     async def _open_stream(self, response: aiohttp.ClientResponse) -> None:
         """Not before there is something to send, so that until then a failure can have its own status."""
@@ -133,13 +166,22 @@ class Forwarding:
                         await self._open_stream(response)
                         await self._downstream.write_comment(event)
                         continue
-                    held.events.append(event)
+                    event = self._own_prefill.add_to(event)
                     if piece := self._read_event(data):
                         held.pieces.append(piece)
+                        watch.is_exposed = recovery.is_exposed(self._lease, self._station.state)
                         verdict = watch.see(piece) if is_single else Verdict.PASS
+                        self._note_variety(not is_single or not watch.may_end_in_nan)
                     elif not watch.pieces and b'"prompt_progress"' in data:
+                        if self._incoming.dialect.may_repeat_progress and not held.events:
+                            await self._open_stream(response)
+                            await self._downstream.write_comment(event)  # it does not stand in the way of a retry
+                            continue
                         verdict = Verdict.PASS
+                    held.events.append(event)
                 if verdict is Verdict.SUSPECT and not reply.is_finished:
+                    if recovery.ran_beside_fault(self._lease, self._station.state):
+                        raise NonFinite  # a replay would come after the cleaning, and find nothing
                     if not self._downstream.has_content:
                         raise FalseAlarm("".join(held.pieces))  # stopping is free; the caller probes this very slot
                     self._incoming.share.take(len(chunk))
@@ -162,9 +204,11 @@ class Forwarding:
                 held.check.cancel()
         if not reply.is_finished and reply.error is None:
             raise Unreachable(f"{self._station.connection.label}: the reply ended before it was complete")
-        reply.outcome.is_sound = not watch.ends_suspiciously and not watch.is_leading
+        is_suspicious = self._may_end_in_nan(watch.may_end_in_nan) or watch.ends_suspiciously
+        self._note_variety(not is_suspicious)
+        reply.outcome.is_sound = not is_suspicious and not watch.is_leading
         data = b"".join(held.events) + splitter.rest
-        return Remainder(response.headers, data, False, "".join(held.pieces), watch.ends_suspiciously)
+        return Remainder(response.headers, data, False, "".join(held.pieces), is_suspicious)
 
     def _read_event(self, data: bytes) -> str:
         now, reply, piece = clock.now(), self.reply, ""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from multidict import CIMultiDict
 
+RESUME_HEADER = "X-Conversation-Id"  # names a stream that outlives its connection
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer")
 ) | {"transfer-encoding", "upgrade"}

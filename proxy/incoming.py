@@ -10,7 +10,10 @@ from policies.prompts import Json, Prompt
 from proxy import bodies, headers
 from proxy.dialects.base import Dialect
 from proxy.downstream import Downstream
+from proxy.headers import RESUME_HEADER
 from proxy.llama import NO_REUSE
+
+_TEMPLATE_TOKENS = 1024  # more than a chat template adds by itself
 
 
 @dataclass(slots=True)
@@ -30,6 +33,8 @@ class Incoming:
     def headers(self) -> CIMultiDict[str]:
         sent = headers.for_upstream(self.request.headers)
         sent.popall("Accept-Encoding", None)  # the reply must stay readable to the proxy
+        if self.downstream.is_resumable:
+            sent.popall(RESUME_HEADER)  # the proxy keeps the stream, and stops the server by hanging up
         if self.is_stream:
             sent.update(NO_REUSE)
         return sent
@@ -56,6 +61,11 @@ class Incoming:
     def max_tokens(self) -> int | None:
         limit = bodies.integer(self.fields, "n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
         return limit if limit is not None and limit >= 0 else None
+
+    @property
+    def bound_tokens(self) -> int:
+        """A token has at least one byte."""
+        return len(self.body) + _TEMPLATE_TOKENS
 
     @property
     def lora(self) -> str:

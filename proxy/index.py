@@ -2,28 +2,34 @@
 
 import sqlite3
 import sys
-import uuid
 from pathlib import Path
 
+import msgspec
 import orjson
 
 from policies.probe import Canary, is_same_model
-from policies.snapshots import Kind, Snapshot
+from policies.snapshots import Kind, Reference, Snapshot
 from policies.tokens import Tokens, pack
 
 FILE_NAME = "usher-index.sqlite"
-FORMAT_VERSION = 1
-_SCHEMA = f"""
-BEGIN;
+# Entry N brings format N to format N + 1.
+_MIGRATIONS = (
+    """
 CREATE TABLE models (namespace TEXT PRIMARY KEY, identity TEXT NOT NULL, canary BLOB NOT NULL);
 -- A row is written before its file, with only the name, so that a crash leaves no file without a row.
 CREATE TABLE snapshots (
     name TEXT PRIMARY KEY, scope TEXT, kind TEXT, tokens BLOB,
     held_tokens INTEGER, size_bytes INTEGER, modified_ns INTEGER, used_at REAL
 );
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+""",
+    """
+ALTER TABLE models ADD COLUMN settings TEXT;  -- those that change the state; NULL if they are not known
+ALTER TABLE models ADD COLUMN predates_references INTEGER NOT NULL DEFAULT 0;
+UPDATE models SET predates_references = 1;
+ALTER TABLE snapshots ADD COLUMN reference BLOB;
+""",
+)
+FORMAT_VERSION = len(_MIGRATIONS)
 
 
 class NewerFormat(Exception):
@@ -42,7 +48,8 @@ class Index:
             if version > FORMAT_VERSION:
                 raise NewerFormat(f"it has format {version}, and this release reads up to {FORMAT_VERSION}")
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
-            self._db.executescript("BEGIN EXCLUSIVE; COMMIT;" if version else _SCHEMA)
+            changes = "".join(_MIGRATIONS[version:])
+            self._db.executescript(f"BEGIN EXCLUSIVE; {changes} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
             if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("it is damaged")
         except BaseException:
@@ -52,15 +59,27 @@ class Index:
     def close(self) -> None:
         self._db.close()
 
-    def namespace(self, identity: str, canary: Canary) -> str:
-        for namespace, stored in self._db.execute(
-            "SELECT namespace, canary FROM models WHERE identity = ?", [identity]
-        ):
-            if is_same_model(dict(orjson.loads(stored)), canary):
-                return str(namespace)
-        namespace = uuid.uuid4().hex
-        self._db.execute("INSERT INTO models VALUES (?, ?, ?)", [namespace, identity, orjson.dumps([*canary.items()])])
-        return namespace
+    def namespaces(self, identity: str, canary: Canary, settings: str | None) -> list[tuple[str, bool]]:
+        """Those that may be this model's, newest first, each with whether it predates references."""
+        rows = self._db.execute(
+            "SELECT namespace, canary, predates_references FROM models"
+            " WHERE identity = ? AND coalesce(settings = ?, TRUE) ORDER BY rowid DESC",
+            [identity, settings],
+        )
+        return [(name, bool(old)) for name, stored, old in rows if is_same_model(dict(orjson.loads(stored)), canary)]
+
+    def add_namespace(self, namespace: str, identity: str, canary: Canary, settings: str | None) -> None:
+        row = [namespace, identity, orjson.dumps([*canary.items()]), settings]
+        self._db.execute("INSERT INTO models VALUES (?, ?, ?, ?, FALSE)", row)
+
+    def note_settings(self, namespace: str, settings: str | None) -> None:
+        self._db.execute(
+            "UPDATE models SET settings = coalesce(settings, ?) WHERE namespace = ?", [settings, namespace]
+        )
+
+    def note_reference(self, name: str, reference: Reference | None) -> None:
+        stored = reference and msgspec.json.encode(reference)
+        self._db.execute("UPDATE snapshots SET reference = ? WHERE name = ?", [stored, name])
 
     def unfinished(self) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM snapshots WHERE scope IS NULL")]
@@ -68,10 +87,14 @@ class Index:
     def finished(self) -> list[tuple[Snapshot, int]]:
         """Each with its file's modification time."""
         rows = self._db.execute("SELECT * FROM snapshots WHERE scope IS NOT NULL")
-        return [
-            (Snapshot(name, scope, _little_endian(pack(memoryview(blob).cast("i"))), Kind(kind), held, size, used), ns)
-            for name, scope, kind, blob, held, size, ns, used in rows
-        ]
+        found = []
+        for name, scope, kind, blob, held, size, modified_ns, used, reference in rows:
+            snapshot = Snapshot(
+                name, scope, _little_endian(pack(memoryview(blob).cast("i"))), Kind(kind), held, size, used
+            )
+            snapshot.reference = msgspec.json.decode(reference, type=Reference) if reference else None
+            found.append((snapshot, modified_ns))
+        return found
 
     def begin(self, name: str) -> None:
         self._db.execute("INSERT INTO snapshots (name) VALUES (?)", [name])

@@ -53,6 +53,7 @@ class Prefilled:
     prefilled_tokens: int
     seconds: float
     logprobs: dict[int, float | None]  # of the likeliest next tokens, if `n_probs` was asked for; None is NaN
+    batch_ends: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,17 +186,19 @@ class Llama:
             "response_fields": ["id_slot", "timings", "stop"],
         }
         result = None
-        logprobs = {}
+        logprobs, ends = {}, []
         async with aclosing(self.stream("/completion", body | (options or {}))) as events:
             async for data in events:
-                if (progress := data.get("prompt_progress")) and on_progress:
-                    on_progress(progress["cache"], progress["processed"])
+                if progress := data.get("prompt_progress"):
+                    ends.append(progress["processed"])
+                    if on_progress:
+                        on_progress(progress["cache"], progress["processed"])
                 for token in data.get("completion_probabilities") or ():
                     logprobs = {top["id"]: top["logprob"] for top in token.get("top_logprobs", ())}
                 if data.get("stop"):
                     spent = data["timings"]
                     seconds = spent["prompt_ms"] / 1e3
-                    result = Prefilled(data["id_slot"], spent["cache_n"], spent["prompt_n"], seconds, logprobs)
+                    result = Prefilled(data["id_slot"], spent["cache_n"], spent["prompt_n"], seconds, logprobs, ends)
         if result is None:
             raise Unreachable(f"{self.url}: the reply to a prefill was cut short")
         return result

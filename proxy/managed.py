@@ -6,14 +6,13 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from policies.server_flags import ServerCommand
+from policies.server_flags import as_words
 from proxy.addresses import free_port
-from proxy.gguf_header import has_sliding_window
 from proxy.llama import Llama, Refused, ServerError
 from proxy.logs import log
+from proxy.server_command import ServerCommand
 
 _STOP_S = 5.0
 _RESTART_DELAY_S = 1.0
@@ -25,13 +24,13 @@ class ServerFailed(Exception):
 
 
 class ManagedServer:
-    def __init__(self, words: Sequence[str], slot_dir: Path) -> None:
-        self.command = ServerCommand(words, os.environ)
-        self._slot_dir = slot_dir
+    def __init__(self, command: ServerCommand, slot_dir: Path) -> None:
+        self.command = command
+        self._slot_dir = str(slot_dir)
         self._port = free_port()
-        self.url = f"http://127.0.0.1:{self._port}{self.command.value('api_prefix') or ''}"
+        self.url = f"http://127.0.0.1:{self._port}{command.settings.get('--api-prefix') or ''}"
         self._process: asyncio.subprocess.Process | None = None
-        self._obstacle = self._obstacle_to_snapshots(self.command.value("model"))
+        self._added = command.flags_to_add(self._slot_dir)
         self.is_settled = asyncio.Event()  # its flags are final, and it has loaded its model
 
     async def run(self, llama: Llama) -> None:
@@ -56,12 +55,12 @@ class ManagedServer:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     async def _start(self) -> asyncio.subprocess.Process:
-        added = self.command.flags_to_add(str(self._slot_dir), snapshots_work=self._obstacle is None)
-        added += ["--host", "127.0.0.1", "--port", str(self._port)]
-        log.info("starting server", added_flags=" ".join(added), ubatch=self.command.ubatch)
-        if self._obstacle is not None:
-            log.warning("the server's RAM cache stays on", why=self._obstacle)
-        if self.command.value("port") or self.command.value("host"):
+        settings = self.command.settings
+        added = [*as_words(self._added), "--host", "127.0.0.1", "--port", str(self._port)]
+        log.info("starting server", added_flags=" ".join(added), ubatch=settings.ubatch)
+        if not self.command.offered_flags:
+            log.warning("no cache flags are added", why="the command does not list its flags when given --help")
+        if settings.get("--port") or settings.get("--host"):
             log.warning("the server's --host and --port are replaced", why="clients reach it through --listen")
         try:
             self._process = await asyncio.create_subprocess_exec(
@@ -76,7 +75,7 @@ class ManagedServer:
         return self._process
 
     async def _needs_other_flags(self, process: asyncio.subprocess.Process, llama: Llama) -> bool:
-        """Some obstacles show only once the model is loaded: `-hf` picks its own files."""
+        """`-hf` picks its own file, so the kind of model may show only once it is loaded."""
         props = None
         while props is None and process.returncode is None:
             try:
@@ -88,23 +87,11 @@ class ManagedServer:
             await asyncio.sleep(0.05 if props is None else 0)
         if props is None:
             return False
-        if self._obstacle is None and "total_slots" in props and self.command.value("cache_ram") is None:
-            self._obstacle = self._obstacle_to_snapshots(props.get("model_path"))
-            try:
-                await llama.erase(0)
-            except ServerError:
-                self._obstacle = "this build cannot save slots while a projector is loaded; try --no-mmproj"
-            if self._obstacle is not None:
-                return True
+        if self._added != (flags := self.command.flags_to_add(self._slot_dir, props.get("model_path"))):
+            self._added = flags
+            return True
         self.is_settled.set()
         return False
-
-    def _obstacle_to_snapshots(self, model: str | None) -> str | None:
-        if self.command.hides_slots:
-            return "with --no-slots the proxy can only relay"
-        if model and not self.command.keeps_whole_window and has_sliding_window(Path(model)):
-            return "snapshots of a sliding-window model need --swa-full, which uses more VRAM"
-        return None
 
     async def _stop(self) -> None:
         process = self._process

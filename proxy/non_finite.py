@@ -1,25 +1,21 @@
-"""Confirming non-finite logits, and cleaning up after them."""
+"""Confirming non-finite logits."""
 
 import contextlib
 
+from policies import recovery
 from policies.contents import Content
 from policies.costs import MIN_GAIN_TOKENS
+from policies.repetition import ends_in_run
 from policies.tokens import Tokens, common_prefix, pack
 from policies.turns import Lease, Turn
 from proxy import metrics
 from proxy.errors import Displaced, ProxyError
 from proxy.executor import Executor
 from proxy.incoming import Incoming
-from proxy.llama import Llama, Refused, ServerError
+from proxy.llama import Refused, ServerError
 from proxy.logs import log
 from proxy.station import Station
 from proxy.trace import Trace
-
-_CANARY = "The quick brown fox jumps over the lazy dog, and then"
-
-
-async def passes_canary(llama: Llama, slot: int | None = None) -> bool:
-    return await llama.logits_are_finite(_CANARY, slot, {"cache_prompt": False})
 
 
 class Examiner:
@@ -28,18 +24,30 @@ class Examiner:
     def __init__(self, incoming: Incoming, station: Station, lease: Lease, trace: Trace) -> None:
         self._incoming, self._station, self._lease, self._trace = incoming, station, lease, trace
         self._connection = station.connection
-        self._executor = Executor(station, lease, lease.turn.scope, trace)
 
     async def is_finite_here(self, reply_text: str) -> bool:
         """Once the reply has stopped: asks its own slot, which still holds the state."""
         await self._station.stopped(self._lease)
-        try:
-            return await self._ask(self._lease, await self._tokens(reply_text))
-        except (Refused, Displaced):
-            return True
+        is_finite = self._lease.has_ended_itself or not recovery.ran_beside_fault(self._lease, self._station.state)
+        with contextlib.suppress(Refused, Displaced):
+            is_finite = is_finite and await self._ask(self._lease, await self._tokens(reply_text))
+        return is_finite and await self._has_sound_company(reply_text)
 
     async def is_finite_elsewhere(self, reply_text: str) -> bool:
         """While the reply goes on, since stopping a legitimate one would change the answer."""
+        return await self._replays_cleanly(reply_text) and await self._has_sound_company(reply_text)
+
+    async def _has_sound_company(self, reply_text: str) -> bool:
+        lease, station = self._lease, self._station
+        lease.passed_logit_check = True
+        station.notify()
+        if lease.has_ended_itself:
+            return True
+        await station.until(lambda: not recovery.awaits_verdict(lease, station.state))
+        may_have_caught_it = lease.had_doubtful_company and ends_in_run(reply_text)
+        return not may_have_caught_it and not recovery.ran_beside_fault(lease, station.state)
+
+    async def _replays_cleanly(self, reply_text: str) -> bool:
         try:
             if not (tokens := await self._tokens(reply_text)):
                 return True
@@ -48,20 +56,18 @@ class Examiner:
                 await self._station.look_before_sending()
                 executor = Executor(self._station, lease, turn.scope, self._trace)
                 await executor.scrub()
-                self._station.state.replace(executor.slot, Content(is_known=False, held_tokens=len(tokens)))
                 is_finite = await self._ask(lease, tokens)
                 if not is_finite:
-                    await executor.flush(len(tokens))
+                    recovery.observe_fault(lease.slot, len(tokens), self._station.state)
                 return is_finite
         except (ServerError, Displaced, ProxyError):
             return True
 
-    async def clean_up(self) -> bool:
-        """Scrubs the slot and drops the snapshots that may hold its state. Returns whether the server is sound."""
-        station, lease, state = self._station, self._lease, self._station.state
+    def condemn(self) -> None:
+        """Drops the snapshots that may hold the slot's state, and has the slot cleaned."""
+        lease, state = self._lease, self._station.state
         metrics.non_finite.labels("confirmed").inc()
         log.error("non-finite logits", upstream=self._connection.label, slot=self._trace.slot, request=self._trace.id)
-        await station.stopped(lease)
         turn = lease.turn
         held_tokens = turn.size_tokens + (lease.outcome.reply_tokens if lease.outcome else 0)
         lease.outcome = None
@@ -71,17 +77,7 @@ class Examiner:
             is_source = common_prefix(snapshot.tokens, turn.tokens or pack()) >= MIN_GAIN_TOKENS
             if is_source or snapshot.conversation_id == own_id:
                 self._connection.store.drop(snapshot)
-        if lease.slot is not None:
-            state.replace(lease.slot, Content(is_known=False))
-        with contextlib.suppress(Displaced, Refused):
-            await self._executor.flush(held_tokens)
-            async with station.call(lease):
-                is_sound = await passes_canary(self._connection.llama, self._executor.slot.id)
-            if not is_sound:
-                metrics.non_finite.labels("canary_failed").inc()
-                return False
-            await self._executor.scrub()
-        return True
+        recovery.observe_fault(lease.slot, held_tokens, state)
 
     async def _tokens(self, reply_text: str) -> Tokens:
         """The prompt and the reply so far. Empty if the proxy cannot reproduce the prompt."""
@@ -103,9 +99,13 @@ class Examiner:
         if not tokens:
             return True
         self._trace.step("check logits")
+        state, scope = self._station.state, lease.turn.scope
         async with self._station.call(lease):
             assert lease.slot is not None
-            is_finite = await self._connection.llama.logits_are_finite(tokens, lease.slot.id, self._executor.options)
+            if lease is not self._lease or state.traits.is_guarded:  # nothing checks what this call reuses
+                lease.outcome = None
+                state.replace(lease.slot, Content(is_known=False, held_tokens=len(tokens)))
+            is_finite = await self._connection.llama.logits_are_finite(tokens, lease.slot.id, scope.options)
         if is_finite:
             metrics.non_finite.labels("finite").inc()
         return is_finite

@@ -26,13 +26,14 @@ from proxy.upstream import Upstream
 
 _Reply = tuple[int, Mapping[str, str], bytes]
 _TAKES_SLOTS = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?|audio/transcriptions|systemone)")
+_LOADS_NO_MODEL = ("/", "/models", "/v1/models", "/models/unload", "/models/sse", "/health")
 _SLOT_ACTION = re.compile(r"/slots/.*", re.DOTALL)
 _SLOT_ID = re.compile(r"/slots/(\d{1,6})")
 
 
 async def relay(request: web.BaseRequest, body: bytes, upstream: Upstream, downstream: Downstream) -> int:
     """Returns the status. The caller ends the reply."""
-    async with _opened(request, body, upstream) as response:
+    async with _opened(request, body, upstream, keeps_stream=downstream.is_resumable) as response:
         await downstream.open(response.status, response.headers)
         async for chunk in response.content.iter_any():
             await downstream.write(chunk)
@@ -40,10 +41,12 @@ async def relay(request: web.BaseRequest, body: bytes, upstream: Upstream, downs
 
 
 def _opened(
-    request: web.BaseRequest, body: bytes, upstream: Upstream
+    request: web.BaseRequest, body: bytes, upstream: Upstream, *, keeps_stream: bool = False
 ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
     sent = headers.for_upstream(request.headers)
     sent.update(NO_REUSE)
+    if keeps_stream:
+        sent.popall(headers.RESUME_HEADER)
     return upstream.llama.open(request.method, target_of(request), sent, body or None)
 
 
@@ -60,7 +63,10 @@ async def pass_through(
         turn = await _turn_for(request, body, share, fleet.settings)
         await downstream.send(*await _on_upstreams(request, body, upstreams, model, turn))
     else:
-        await relay(request, body, fleet.any_for(model), downstream)
+        upstream = fleet.any_for(model)
+        loads_model = request.query.get("autoload") not in ("false", "0") and path not in _LOADS_NO_MODEL
+        async with upstream.keeping_loaded(model if loads_model else ""):
+            await relay(request, body, upstream, downstream)
     await downstream.end()
 
 
@@ -68,7 +74,7 @@ async def _turn_for(request: web.BaseRequest, body: bytes, share: bodies.Share, 
     if request.path == "/lora-adapters":
         return Turn(needs_whole_server=True)
     if not _SLOT_ACTION.fullmatch(request.path):
-        return Turn(width=0)
+        return Turn(width=0, bound_tokens=len(body))
     if (slot := _SLOT_ID.fullmatch(request.path)) is None:
         raise ProxyError(Code.BAD_REQUEST, "the slot id must be a number")
     if request.content_type.startswith("multipart/"):
@@ -87,10 +93,11 @@ async def _on_upstreams(
     for upstream in upstreams:
         turn = replace(wanted, waits_for=[])
         try:
-            station = await upstream.station(model, request.query)
-            reply = await (
-                _fetch(request, body, upstream) if station is None else _in_turn(request, body, upstream, station, turn)
-            )
+            async with upstream.keeping_loaded(model):
+                if (station := await upstream.station(model, request.query)) is None:
+                    reply = await _fetch(request, body, upstream)
+                else:
+                    reply = await _in_turn(request, body, upstream, station, turn)
         except (Unreachable, StationClosed):
             upstream.doubt()
             if turn.width or upstream is upstreams[-1]:
@@ -108,10 +115,14 @@ async def _fetch(request: web.BaseRequest, body: bytes, upstream: Upstream) -> _
 
 
 async def _in_turn(request: web.BaseRequest, body: bytes, upstream: Upstream, station: Station, turn: Turn) -> _Reply:
+    async def count() -> int:
+        """Its texts have no more tokens than the JSON around them."""
+        return len(await station.connection.llama.tokenize(body.decode(errors="replace")))
+
     async with station.guard() as guard:
         while True:
             with contextlib.suppress(Displaced):
-                async with station.lease(turn) as lease:
+                async with station.lease(turn, count=count if turn.bound_tokens else None) as lease:
                     await station.look_before_sending()
                     if turn.needs_whole_server:
                         await _forget_cached(station)

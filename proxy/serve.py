@@ -1,7 +1,6 @@
 """`usher serve`."""
 
 import contextlib
-import os
 import resource
 import shutil
 from collections.abc import Callable
@@ -14,10 +13,10 @@ import uvloop
 from click.core import ParameterSource
 
 from policies.profiles import built_in_profiles
-from policies.server_flags import ServerCommand
 from proxy import lifecycle, logs, options
 from proxy.folders import cache_dir
 from proxy.managed import ManagedServer, ServerFailed
+from proxy.server_command import ServerCommand
 from proxy.settings import Settings
 
 _COUNT = click.IntRange(min=1)
@@ -86,16 +85,18 @@ def _manage(settings: Settings, words: tuple[str, ...]) -> tuple[Settings, Manag
         raise click.UsageError("give either --upstream or a server command, not both")
     if shutil.which(words[0]) is None:
         raise click.UsageError(f"cannot find the program {words[0]!r}")
-    command = ServerCommand(words, os.environ)
-    save_path = command.value("slot_save_path")
+    command = ServerCommand(words)
+    given = command.settings
+    save_path = given.get("--slot-save-path")
     slot_dir = settings.slot_dir or (Path(save_path) if save_path else cache_dir() / "slots")
-    managed = ManagedServer(words, slot_dir)
+    managed = ManagedServer(command, slot_dir)
     return replace(
         settings,
         upstream=(managed.url,),
         slot_dir=slot_dir,
-        ubatch=command.ubatch if source("ubatch") is ParameterSource.DEFAULT else settings.ubatch,
-        upstream_api_key=settings.upstream_api_key or (command.value("api_key") or "").partition(",")[0] or None,
+        server=given,
+        ubatch=given.ubatch if source("ubatch") is ParameterSource.DEFAULT else settings.ubatch,
+        upstream_api_key=settings.upstream_api_key or (given.get("--api-key") or "").partition(",")[0] or None,
     ), managed
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from policies.profiles import Profile
+from policies.server_settings import ServerSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,3 +28,4 @@ class Settings:
     stall_timeout: float
     drain_timeout: float
     save_timeout: float
+    server: ServerSettings | None = field(default=None, repr=False)  # of a server that the proxy starts

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from policies import pool
 from policies.scheduler import Scheduler
 from policies.slots import Call, Claim, Findings, Slot
 from policies.state import ServerState
@@ -19,6 +21,8 @@ from proxy.surveyor import Surveyor
 
 _QUIET_CHECK_S = 0.25
 _SIBLING_WAIT_S = 0.25
+
+Counter = Callable[[], Coroutine[Any, Any, int | None]]
 
 
 @dataclass(slots=True, eq=False)
@@ -34,7 +38,7 @@ class Station:
         connection: Connection,
         state: ServerState,
         run_chore: Callable[["Station", Chore], Coroutine[Any, Any, None]],
-        on_stall: Callable[["Station"], None],
+        distrust: Callable[["Station", str], None],
     ) -> None:
         self.connection = connection
         self.state = state
@@ -43,8 +47,9 @@ class Station:
         self.progress_at = clock.now()
         self._table = state.table
         self._run_chore = run_chore
-        self._on_stall = on_stall
+        self.distrust = partial(distrust, self)  # takes the server out of service
         self._grants: dict[Turn, asyncio.Future[Lease]] = {}
+        self._counters: dict[Turn, Counter] = {}
         self._gates: dict[Claim, asyncio.Future[None]] = {}
         self._guards: set[Guard] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,8 +89,11 @@ class Station:
             self._end_stall_watch()
 
     @contextlib.asynccontextmanager
-    async def lease(self, turn: Turn, *, is_retry: bool = False) -> AsyncIterator[Lease]:
+    async def lease(self, turn: Turn, *, is_retry: bool = False, count: Counter | None = None) -> AsyncIterator[Lease]:
+        """`count` gives the prompt's tokens. It is called only if a shared pool may be too small."""
         self._ensure_open()
+        if count is not None:
+            self._counters[turn] = count
         queue, limit = self.state.queue, self.connection.settings.max_queue
         grant = self._grants[turn] = asyncio.get_running_loop().create_future()
         queue.insert(0 if is_retry else len(queue), turn)
@@ -95,6 +103,7 @@ class Station:
                 raise ProxyError(Code.QUEUE_FULL, f"{limit} requests are waiting for a slot already (--max-queue)")
             yield await asyncio.shield(grant)  # cancelling the future itself could lose a slot just granted
         finally:
+            self._counters.pop(turn, None)
             if grant.done():
                 self.scheduler.finish(grant.result(), clock.now())
             else:
@@ -178,6 +187,10 @@ class Station:
         if self.state.has_foreign_work or not any(_is_long_prefill(each, self.state) for each in prefilling):
             await self.surveyor.fresh()
 
+    def notify(self) -> None:
+        """For a change that matters only to `until`."""
+        self._changed.set()
+
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._ensure_open()
@@ -202,6 +215,9 @@ class Station:
                 self._grants.pop(claim.turn).set_result(claim)
             else:
                 self._spawn(self.do_chore(claim))
+        for turn in pool.uncounted(self.state):
+            if counter := self._counters.pop(turn, None):
+                self._spawn(self._count(turn, counter))
         self._open_gates()
         self._changed.set()
         while self.state.evictions:
@@ -276,6 +292,11 @@ class Station:
         self.scheduler.absorb(findings, clock.now())
         self.settle()
 
+    async def _count(self, turn: Turn, count: Counter) -> None:
+        with contextlib.suppress(ServerError):
+            turn.counted_tokens = await count()
+        self.settle()
+
     async def _survey(self) -> None:
         try:
             await self.surveyor.run(self._absorb)
@@ -291,7 +312,7 @@ class Station:
         self.interrupt(Code.UPSTREAM_STALLED, message)
         if self.closed is None:
             self.close(Code.UPSTREAM_STALLED, message)
-            self._on_stall(self)
+            self.distrust("it stopped making progress")
 
     def _end_stall_watch(self) -> None:
         """It outlives the station while replies that were spared still run."""

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from policies.probe import Canary
-from policies.snapshots import Catalog, Snapshot, least_wanted_first
+from policies.snapshots import Catalog, Reference, Snapshot, least_wanted_first
 from proxy.index import FILE_NAME, Index, NewerFormat
 from proxy.logs import log, warn_once
 
@@ -60,11 +60,35 @@ class Store:
                 self.drop(snapshot)
         await asyncio.wrap_future(self._later(self._index.close))
 
-    async def namespace(self, identity: str, canary: Canary) -> str:
+    async def namespaces(self, identity: str, canary: Canary, settings: str | None) -> list[tuple[str, bool]]:
         try:
-            return await asyncio.wrap_future(self._disk.submit(self._index.namespace, identity, canary))
+            return await asyncio.wrap_future(self._disk.submit(self._index.namespaces, identity, canary, settings))
         except sqlite3.Error:
-            return uuid.uuid4().hex
+            return []
+
+    def new_namespace(self, identity: str, canary: Canary, settings: str | None) -> str:
+        namespace = uuid.uuid4().hex
+        self._later(lambda: self._index.add_namespace(namespace, identity, canary, settings))
+        return namespace
+
+    def note_settings(self, namespace: str, settings: str | None) -> None:
+        self._later(lambda: self._index.note_settings(namespace, settings))
+
+    def note_reference(self, snapshot: Snapshot, reference: Reference) -> None:
+        """It replaces its model's earlier reference."""
+        earlier = [other for other in self.catalog.in_namespace(snapshot.namespace) if other.reference]
+        for each, noted in ((snapshot, reference), *((other, None) for other in earlier)):
+            each.reference = noted
+            self._later(partial(self._index.note_reference, each.name, noted))
+
+    def read_scratch(self, shelf: Shelf) -> bytes:
+        """Deletes the file. Empty if it cannot be read."""
+        assert self.folder is not None
+        data = b""
+        with contextlib.suppress(OSError):
+            data = (self.folder / shelf.scratch_name).read_bytes()
+        self.take_scratch(shelf, len(data))
+        return data
 
     def take_scratch(self, shelf: Shelf, size_bytes: int) -> bool:
         """Whether the scratch file that the server just wrote is in the folder. If so, it is deleted."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
 from enum import StrEnum
 
@@ -10,6 +10,7 @@ import aiohttp
 from yarl import URL
 
 from policies.prompts import Json
+from policies.server_settings import ServerSettings
 from policies.slots import LATE_START_S, SlotTable
 from policies.state import ServerState
 from policies.turns import Turn
@@ -20,7 +21,8 @@ from proxy.connection import Connection, Shared
 from proxy.errors import Code, ProxyError
 from proxy.llama import Llama, Refused, ServerError, Silent, Unreachable
 from proxy.logs import log, warn_once
-from proxy.non_finite import passes_canary
+from proxy.model_gate import ModelGate
+from proxy.recovery import passes_canary
 from proxy.station import Station
 
 _POLL_S = 1.0
@@ -48,6 +50,8 @@ class Upstream:
         self._connecting: dict[str | None, asyncio.Task[Station | None]] = {}
         self._canaries: dict[str | None, asyncio.Task[None]] = {}
         self._refreshing: asyncio.Task[None] | None = None
+        self._gate = ModelGate()
+        self._resumes_streams: bool | None = None
         self._is_doubted = True
         self._is_settled: asyncio.Event | None = None
         self._was_connected = self._has_relayed_blindly = False
@@ -93,14 +97,40 @@ class Upstream:
             return ProxyError(Code.UPSTREAM_FAULTY, f"llama-server at {self.url} is out of service: {fault}")
         return None
 
-    @contextlib.contextmanager
-    def arriving(self, turn: Turn) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def arriving(self, turn: Turn, model: str) -> AsyncIterator[None]:
         """Until it has a slot, a request counts towards this server's load through `arrivals`."""
         self.arrivals[turn] = None
         try:
-            yield
+            async with self.keeping_loaded(model):
+                yield
         finally:
             self.arrived(turn)
+
+    @contextlib.asynccontextmanager
+    async def keeping_loaded(self, model: str) -> AsyncIterator[None]:
+        """Waits until a router has room for the model. Nothing that the proxy sends unloads it inside the block."""
+        limit = self.props.get("max_instances") if self.props and self.find_model(model) else None
+        if not isinstance(limit, int) or limit <= 0 or (key := self.station_key(model)) is None:
+            yield
+            return
+        async with self._gate.using(key, limit):
+            if key not in self.stations:
+                # The router unloads the idle model whose last POST is oldest. One between two calls looks idle too.
+                for other in self._gate.in_use & self.stations.keys():
+                    with contextlib.suppress(ServerError):
+                        await replace(self.llama, model=other).tokenize("")
+            yield
+
+    async def resumes_streams(self) -> bool:
+        if self._resumes_streams is None:
+            try:
+                self._resumes_streams = isinstance(await self.llama.post("/v1/streams/lookup", {}), list)
+            except Refused as refusal:
+                self._resumes_streams = False if refusal.status == 404 else None
+            except Unreachable:
+                self.doubt()
+        return bool(self._resumes_streams)
 
     def arrived(self, turn: Turn) -> None:
         self.arrivals.pop(turn, None)
@@ -185,6 +215,7 @@ class Upstream:
             if self.health is not Health.READY and (why := self.refusal("")):
                 self.close(why.code, str(why))
                 self.access.expire()
+                self._resumes_streams = None
 
     async def _read_state(self) -> None:
         """Raises Refused while it loads."""
@@ -251,7 +282,7 @@ class Upstream:
         if props.get("endpoint_slots") is False:
             self._only_relay("it runs with --no-slots")
             return None
-        connection = Connection(self._shared, self.index, llama, props)
+        connection = Connection(self._shared, self.index, llama, props, self._given_settings(model))
         readings, _ = await connection.read_slots()
         previous = self._stations.get(model)
         if previous is not None and any(reading.task_id is not None for reading in readings):
@@ -259,14 +290,18 @@ class Upstream:
             readings, _ = await connection.read_slots()
         state = ServerState(SlotTable(readings), await connection.read_traits(), self._shared.store.catalog)
         state.was_used_before = any(reading.task_id is not None for reading in readings)
-        station = self._stations[model] = Station(connection, state, run_chore, self._on_stall)
+        station = self._stations[model] = Station(connection, state, run_chore, self.distrust)
         async with station.guard():
             await probe_at_start(station)
         log.info("connected", upstream=connection.label, slots=len(readings), context=state.traits.context_tokens)
         return station
 
-    def _on_stall(self, station: Station) -> None:
-        self.distrust(station, "it stopped making progress")
+    def _given_settings(self, model: str | None) -> ServerSettings | None:
+        own = self._shared.settings.server
+        if model is None:
+            return own
+        words = (self.find_model(model) or {}).get("status", {}).get("args")
+        return ServerSettings.read(words, {}).under(own) if words else None
 
     async def _await_canary(self, model: str | None) -> None:
         while True:

@@ -9,8 +9,13 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture
-def rig(request, tmp_path):
-    rig = Rig(request.config.getoption("--build"), tmp_path)
+def build(request):
+    return request.config.getoption("--build")
+
+
+@pytest.fixture
+def rig(build, tmp_path):
+    rig = Rig(build, tmp_path)
     yield rig
     rig.close()
     for service in rig.services:

@@ -10,7 +10,7 @@ services:
       --model, "/models/${MODEL:?set MODEL to a GGUF file in MODEL_DIR}",
       --ctx-size, "${CONTEXT:-131072}", --parallel, "${SLOTS:-4}", --kv-unified,
       --ubatch-size, "${UBATCH:-512}",
-      --cache-ram, "0", --slot-save-path, /slots,
+      --no-cache-idle-slots, --slot-save-path, /slots,
       --jinja, --metrics,
     ]
     environment:

@@ -9,6 +9,7 @@ from policies.prompts import Json, Prompt, chat_prompt
 from policies.turns import Outcome
 from proxy import sse
 from proxy.errors import ProxyError
+from proxy.llama import Llama
 
 COMMENT = b":\n\n"
 
@@ -20,7 +21,9 @@ class Reply:
     outcome: Outcome = field(default_factory=Outcome)
     tool_arguments: list[str] = field(default_factory=list)
     is_finished: bool = False
+    was_cut_off: bool = False  # by a limit on its length, as far as the dialect tells
     error: str | None = None
+    head: Json = field(default_factory=dict)  # the fields that name the reply in each of its events
 
     def read_timings(self, timings: Any) -> None:
         if not isinstance(timings, dict) or "prompt_n" not in timings:
@@ -45,6 +48,7 @@ class Dialect(ABC):
     can_be_pinned = True
     count_route: str | None = None  # where the server counts such a prompt's tokens
     usual_keep_alive: KeepAlive = "comment"
+    may_repeat_progress = True  # its progress events carry nothing else, so a second attempt can send them again
 
     def prompt(self, body: Json) -> Prompt | None:
         """None if the body holds several prompts. A malformed body raises TypeError, KeyError or AttributeError."""
@@ -61,8 +65,16 @@ class Dialect(ABC):
     def read_body(self, data: Json, reply: Reply) -> str:
         """The same for a reply that is not streamed."""
 
-    def keep_alive_event(self) -> bytes:
+    async def count(self, llama: Llama, path: str, body: Json) -> int:
+        """The prompt's tokens, by the server. Raises Refused on a build that cannot count them."""
+        return int((await llama.post(self.count_route or f"{path}/input_tokens", body))["input_tokens"])
+
+    def keep_alive_event(self, reply: Reply) -> bytes:
         return COMMENT
+
+    def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
+        """Empty where the server reports no progress either."""
+        return b""
 
     def error_body(self, error: ProxyError) -> Json:
         return openai_error(error)

@@ -48,10 +48,11 @@ class Messages(Dialect):
         elif kind in ("message_start", "message_delta"):
             _read_usage(data.get("message", data).get("usage", {}), reply)
             reply.is_finished |= kind == "message_delta"
+            reply.was_cut_off |= data.get("delta", {}).get("stop_reason") == "max_tokens"
         return ""
 
     def read_body(self, data: Json, reply: Reply) -> str:
-        reply.is_finished = True
+        reply.is_finished, reply.was_cut_off = True, data.get("stop_reason") == "max_tokens"
         _read_usage(data.get("usage", {}), reply)
         text = ""
         for block in data.get("content") or ():
@@ -60,7 +61,7 @@ class Messages(Dialect):
                 reply.add_tool_arguments(msgspec.json.encode(block["input"]).decode(), starts_call=True)
         return text
 
-    def keep_alive_event(self) -> bytes:
+    def keep_alive_event(self, reply: Reply) -> bytes:
         return sse.encode({"type": "ping"}, "ping")
 
     def error_body(self, error: ProxyError) -> Json:

@@ -10,6 +10,7 @@ _KEPT_FIELDS = ("tool_choice", "parallel_tool_calls", "chat_template_kwargs", "r
 class Responses(Dialect):
     name = "responses"
     count_route = "/v1/responses/input_tokens"
+    may_repeat_progress = False
 
     def chat_form(self, body: Json) -> Json:
         messages: list[Json] = []
@@ -45,8 +46,15 @@ class Responses(Dialect):
                 reply.add_tool_arguments(item.get("arguments", ""), starts_call=True)
         return text
 
-    def keep_alive_event(self) -> bytes:
+    def keep_alive_event(self, reply: Reply) -> bytes:
         return sse.encode({"type": "ping"}, "ping")
+
+    def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
+        """The SDKs insist that a stream begins with `response.created`. The server's own follows, with the real id."""
+        response = {"response": {"id": "", "object": "response", "status": "in_progress", "output": []}}
+        created = sse.encode({"type": "response.created"} | response, "response.created") if is_first else b""
+        name = "response.in_progress"
+        return created + sse.encode({"type": name} | response | {"prompt_progress": progress}, name)
 
     def error_event(self, body: Json) -> bytes:
         """Codex reads the error in `response`; OpenAI's SDKs raise on the one at the top."""

@@ -27,7 +27,7 @@ class Site:
         self.servers, self.proxies = {}, {}
         for name in ("sidecar1", "sidecar2"):
             (folder := rig.folder / name).mkdir()
-            flags = ["-np", slots, "-kvu", "--cache-ram", 0, "--slot-save-path", folder]
+            flags = ["-np", slots, "-kvu", "--no-cache-idle-slots", "--slot-save-path", folder]
             self.servers[name] = rig.server("hybrid", *flags)
             self.proxies[name] = rig.proxy(self.servers[name], "--slot-dir", folder, env={"USHER_KEEP_ALIVE": "0"})
         port = free_port()

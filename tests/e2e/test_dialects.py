@@ -135,7 +135,9 @@ def test_the_official_sdks_stream_tool_calls_after_a_wait(rig):
         tools = [{"type": "function", "function": {"name": "read", "parameters": schema}}]
         options = {"tools": tools, "tool_choice": "required", "max_tokens": 200, "parallel_tool_calls": False}
         with openai_client.chat.completions.stream(model="m", messages=messages, **options) as stream:
-            return orjson.loads(stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments)
+            final = stream.get_final_completion()
+        assert final.id.startswith("chatcmpl-") and "caller" in final.model
+        return orjson.loads(final.choices[0].message.tool_calls[0].function.arguments)
 
     def responses():
         tools = [{"type": "function", "name": "read", "parameters": schema}]

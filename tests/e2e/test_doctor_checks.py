@@ -37,7 +37,7 @@ def test_a_server_with_no_flags(rig):
     assert set(report.found) == on(rig) | {"idle-slots-cleared", "shared-pool", "no-slot-saving"}
     assert set(report.not_checked) == NEEDS_SAVING
     assert report.found["idle-slots-cleared"]["measurement"]["reused_tokens"] == 0
-    assert report["recommended"]["flags"] == ["--slot-save-path", "usher-slots", "--cache-ram", "0"]
+    assert report["recommended"]["flags"] == ["--no-cache-idle-slots", "--slot-save-path", "usher-slots"]
     assert "-c 1024 -np 4 -kvu" in report["recommended"]["command"]
 
 
@@ -71,14 +71,17 @@ def test_a_hybrid_model_in_a_shared_pool_that_keeps_idle_slots(rig):
         assert report.found["split-batches"]["measurement"]["batches"] >= 12
 
 
-def test_the_recommended_command_line_mends_a_sliding_window_model(rig):
-    before = diagnose("--", *rig.server_command("swa", "-c", 1024, "-np", 1, "--slot-save-path", rig.slot_dir))
+def test_the_recommended_command_line_for_a_sliding_window_model(rig):
+    command = rig.server_command("swa", "-c", 1024, "--slot-save-path", rig.slot_dir)
+    before = diagnose("--", *command)
     useless, stale = "restore-useless", "stale-checkpoints"
-    assert set(before.found) == {"single-slot"} | on(rig, b9222=[stale], b9864=[useless, stale], b11434=[useless])
+    by_build = on(rig, b9222=[stale], b9864=[useless, stale], b11434=[useless])
+    assert set(before.found) == {"idle-slots-cleared", "shared-pool"} | by_build
+    assert "--swa-full" not in str(before)
     after = diagnose("--", *shlex.split(before["recommended"]["command"]))
-    assert set(after.found) == {"shared-pool"} | on(rig, b9222=[stale])
-    assert after.passed[useless]["measurement"]["reused_tokens"] == 256
+    assert set(after.found) == {"shared-pool"} | by_build
     assert after.found["shared-pool"]["measurement"]["context_per_slot"] == 1024
+    assert diagnose("--", *command, "--swa-full")["recommended"]["flags"] == ["--cache-ram", "0"]
 
 
 def test_a_projector_and_a_damaged_token(rig):
@@ -87,7 +90,7 @@ def test_a_projector_and_a_damaged_token(rig):
     blocks = ["mmproj-blocks-saving"]
     assert set(report.found) == {"single-slot", "non-finite-logits"} | on(rig, b9222=blocks, b9864=blocks)
     assert set(report.not_checked) == (set() if rig.build == "b11434" else NEEDS_SAVING)
-    assert ("--cache-ram" in report["recommended"]["flags"]) == (rig.build == "b11434")
+    assert report["recommended"]["flags"] == ["-np", "4", "-kvu", "--no-cache-idle-slots"]
 
 
 def test_non_finite_logits_for_any_text_and_a_save_folder_that_is_gone(rig):

@@ -4,13 +4,19 @@ import subprocess
 
 import psutil
 
+from tests.rig.models import model_path
 from tests.rig.processes import USHER
 from tests.rig.projector import write_projector
 from tests.rig.talk import eventually, talk
 
 
-def start(rig, model, *flags):
-    proxy = rig.proxy(None, "--", *rig.server_command(model, *flags), env={"XDG_CACHE_HOME": str(rig.folder)})
+def added_flags(proxy):
+    return proxy.events("starting server")[-1]["added_flags"].partition("--host")[0].strip()
+
+
+def start(rig, model, *flags, wrapper=(), **variables):
+    env = {"XDG_CACHE_HOME": str(rig.folder), "XDG_CONFIG_HOME": str(rig.folder)} | variables
+    proxy = rig.proxy(None, "--", *wrapper, *rig.server_command(model, *flags), env=env)
     (server,) = psutil.Process(proxy.process.pid).children()
     return proxy, server
 
@@ -19,7 +25,7 @@ def test_the_server_gets_the_recommended_flags_is_restarted_and_is_stopped(rig):
     proxy, server = start(rig, "hybrid", "-ub", "128", "--api-key", "k", "--port", "1")
     proxy.headers = {"Authorization": "Bearer k"}
     (line,) = proxy.events("starting server")
-    assert line["added_flags"].startswith(f"--cache-ram 0 --slot-save-path {rig.folder}/llama-usher/slots --host 127.")
+    assert added_flags(proxy) == f"--no-cache-idle-slots --slot-save-path {rig.folder}/llama-usher/slots"
     assert " ".join(server.cmdline()).endswith("--api-key k " + line["added_flags"])
     assert proxy.station()["traits"]["ubatch"] == 128
     agent = talk("agent", 300)
@@ -34,20 +40,43 @@ def test_the_server_gets_the_recommended_flags_is_restarted_and_is_stopped(rig):
 
 
 def test_the_users_flags_win_and_a_killed_proxy_leaves_no_server(rig):
-    proxy, server = start(rig, "dense", "-cram", "100", "--slot-save-path", rig.slot_dir)
-    assert proxy.events("starting server")[0]["added_flags"].startswith("--host")
+    proxy, server = start(rig, "dense", "--slot-save-path", rig.slot_dir, LLAMA_ARG_CACHE_IDLE_SLOTS="1")
+    assert added_flags(proxy) == ""
     assert proxy.status()["snapshots"]["persistent"] and (rig.slot_dir / "usher-index.sqlite").exists()
     proxy.kill()
     eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
 
 
-def test_the_ram_cache_stays_on_where_snapshots_cannot_work(rig):
-    proxy, server = start(rig, "swa")
-    assert "--cache-ram" not in server.cmdline() and "--swa-full" not in server.cmdline()
-    assert "--swa-full" in proxy.events("the server's RAM cache stays on")[0]["why"]
-    proxy.stop()
-    _, server = start(rig, "dense", "--mmproj", write_projector(rig.folder / "mmproj.gguf"))
-    assert ("--cache-ram" in server.cmdline()) is (rig.build == "b11434")
+def test_the_ram_cache_is_turned_off_only_for_a_sliding_window_under_swa_full(rig):
+    projector = write_projector(rig.folder / "mmproj.gguf")
+    for model, flags in (("swa", ()), ("dense", ("--swa-full", "--mmproj", projector)), ("swa", ("--swa-full",))):
+        proxy, _ = start(rig, model, *flags)
+        expected = "--cache-ram 0" if (model, flags) == ("swa", ("--swa-full",)) else "--no-cache-idle-slots"
+        assert added_flags(proxy) == f"{expected} --slot-save-path {rig.folder}/llama-usher/slots"
+        assert len(proxy.events("starting server")) == 1
+        proxy.stop()
+
+
+def test_a_model_that_shows_its_window_only_once_loaded_is_started_again(rig):
+    picks_model = ["sh", "-c", f'exec "$0" -m {model_path("swa")} "$@"']
+    proxy, _ = start(rig, None, "--swa-full", wrapper=picks_model)
+    assert len(proxy.events("starting server")) == 2 and added_flags(proxy).startswith("--cache-ram 0")
+
+
+def test_a_flag_that_the_build_lacks_is_not_added(rig):
+    older = 'case "$*" in *--help) "$0" --help | grep -v idle-slots;; *idle-slots*) exit 1;; *) exec "$0" "$@";; esac'
+    proxy, _ = start(rig, "dense", wrapper=["sh", "-c", older])
+    assert added_flags(proxy).startswith("--slot-save-path")
+
+
+def test_a_config_file_and_a_routers_presets_are_not_overridden(rig):
+    (rig.folder / "llama.cpp").mkdir()
+    (rig.folder / "llama.cpp" / "config.ini").write_text(f"[*]\nslot-save-path = {rig.slot_dir}\n")
+    (presets := rig.folder / "presets.ini").write_text(f"[m]\nmodel = {model_path('dense')}\ncache-idle-slots = on\n")
+    proxy, _ = start(rig, None, "--models-preset", presets)
+    assert added_flags(proxy) == ""
+    assert talk("a", 20, model="m").send(proxy).text
+    assert (rig.slot_dir / "usher-index.sqlite").exists()
 
 
 def test_a_server_that_cannot_start_ends_the_proxy_with_the_cause(rig):

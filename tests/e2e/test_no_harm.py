@@ -40,7 +40,7 @@ def test_the_proxy_never_prefills_more_than_the_server_alone(rig, model, flags):
     assert behind.prefilled() <= alone.prefilled()
     assert proxy.station()["traits"]["clears_idle_slots"] is (not flags)
     advice = [line["flags"] for line in proxy.events("better server flags")]
-    assert advice.count("--cache-ram 0 --slot-save-path DIR") == 1
+    assert advice.count("--no-cache-idle-slots --slot-save-path DIR") == 1
 
 
 def test_a_server_that_clears_idle_slots_is_noticed_at_start_if_it_can_save(rig):
@@ -49,7 +49,7 @@ def test_a_server_that_clears_idle_slots_is_noticed_at_start_if_it_can_save(rig)
     earlier = first.send(proxy)
     second.send(proxy)
     assert first.say("more").send(proxy).timings["cache_n"] >= earlier.prompt_tokens
-    assert [line["flags"] for line in proxy.events("better server flags")] == ["--cache-ram 0"]
+    assert [line["flags"] for line in proxy.events("better server flags")] == ["--no-cache-idle-slots"]
 
 
 def test_a_server_without_a_prompt_cache_is_not_warmed_for_long(rig):

@@ -1,11 +1,13 @@
 """A 200 full of garbage becomes a retry or a clear error."""
 
+import re
+
 import orjson
 import psutil
 import pytest
 
 from tests.rig.models import POISON, model_path
-from tests.rig.talk import CHAT, Stream, eventually, talk, words
+from tests.rig.talk import CHAT, Stream, assert_same_as_cold, data_events, eventually, talk, together, words
 from tests.rig.tap import Tap
 
 
@@ -122,3 +124,41 @@ def test_a_started_server_that_fails_the_canary_is_restarted(rig):
     eventually(lambda: proxy.get("/usher/ready").ok)
     assert psutil.Process(proxy.process.pid).children() != [first]
     assert talk("a", 50).say(words(3, 0)).send(proxy).text
+
+
+@pytest.mark.parametrize(
+    ("culprit_streams", "reply_tokens"),
+    [
+        (False, 30),
+        pytest.param(False, 400, marks=pytest.mark.extended),
+        pytest.param(True, 400, marks=pytest.mark.extended),
+    ],
+)
+def test_one_prompts_nan_gives_no_other_client_garbage(rig, culprit_streams, reply_tokens):
+    server, proxy = rig.pair("nan", "-c", "4096")
+    texts, culprits = [], []
+
+    def bystander(number):
+        agent, is_last = talk(f"bystander {number}", 100), False
+        while not is_last:
+            is_last = len(culprits) == 2
+            body = agent.body(stream=number > 0, max_tokens=30 if is_last else reply_tokens, ignore_eos=True)
+            response = proxy.post(CHAT, body)
+            if "non_finite_logits" in response.text:
+                assert not is_last and response.text.count('"content":"."') <= 1
+            elif number:
+                events = data_events(response.content.splitlines())
+                texts.append("".join(event["choices"][0]["delta"].get("content") or "" for event in events))
+            else:
+                texts.append(response.json()["choices"][0]["message"]["content"])
+
+    def culprit():
+        for attempt in range(2):
+            eventually(lambda: proxy.slot_states().count("busy") == 3 and proxy.metric("usher_token_gap_seconds_count"))
+            body = talk(f"culprit {attempt}", 50).say(POISON).body(stream=culprit_streams, max_tokens=300)
+            culprits.append(proxy.post(CHAT, body).text)
+
+    together(culprit, *(lambda number=number: bystander(number) for number in range(3)))
+    assert all("non_finite_logits" in text for text in culprits)
+    assert [text for text in texts if not re.fullmatch("[A-Za-z ]+", text)] == []  # a sound model says only words
+    assert_same_as_cold(server, "dense", talk("bystander 0", 100).send(proxy))

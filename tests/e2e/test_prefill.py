@@ -64,7 +64,7 @@ def test_a_client_that_leaves_mid_prefill_keeps_its_progress(rig):
 
 
 def test_after_40_chunks_the_next_user_turn_prefills_no_more_than_directly(rig):
-    alone = rig.server("hybrid", *rig.recommended[:2])
+    alone = rig.server("hybrid", "--no-cache-idle-slots")
     server, proxy = rig.pair("hybrid", proxy_flags=["--ubatch", "32"])
     agent = talk("agent", 300).say(words(100, "question"))
 
@@ -106,7 +106,11 @@ def test_a_local_tokenizer_is_used_only_if_it_agrees_with_the_server(rig, is_rig
         )
         tap.calls.clear()
         answer, prefilled = history(12, 10).cost(proxy, server)
-        assert prefilled <= answer.prompt_tokens and answer.timings["prompt_n"] < 30
+        assert prefilled <= answer.prompt_tokens
+        assert (
+            len([call for call in tap.calls if call.target == "/completion"][-1].body["prompt"])
+            > answer.prompt_tokens - 30
+        )
         assert bool(tap.seen("/tokenize")) is not is_right
         assert len(proxy.events("using the server's tokenizer")) == (not is_right)
 

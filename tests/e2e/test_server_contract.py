@@ -3,6 +3,9 @@
 import pytest
 import requests
 
+from proxy.state_file import CacheLayout, read_layout
+from tests.rig.talk import data_events
+
 TOKENS = list(range(1000, 1700))
 
 
@@ -66,3 +69,31 @@ def test_nan_outlives_an_erase_until_it_is_overwritten(rig):
     server.post("/slots/0?action=erase")
     assert first_logprob(server, TOKENS[:20]) is None
     assert first_logprob(server, TOKENS[:256], cache_prompt=False) is not None
+
+
+def test_a_rollback_under_swa_full_after_another_slot_has_used_the_shared_pool(rig):
+    server = rig.server("swa", "--swa-full", "--cache-ram", "0")
+    complete(server, TOKENS[-20:], slot=1)
+    complete(server, TOKENS)
+    complete(server, TOKENS[100:450], slot=1)  # it takes the cells that have left the other slot's window
+    prompt = [*TOKENS[:500], 5]
+    assert abs(first_logprob(server, prompt) - first_logprob(server, prompt, slot=2)) > 0.03
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "layout", "keeps_checkpoints"),
+    [
+        ("dense", ("-np", "3"), CacheLayout(3, False), False),
+        ("hybrid", (), CacheLayout(1, None), True),
+        ("swa", (), CacheLayout(1, True), True),
+        ("swa", ("--swa-full",), CacheLayout(1, True), False),
+    ],
+)
+def test_what_an_empty_file_and_a_short_prefill_show(rig, model, flags, layout, keeps_checkpoints):
+    server = rig.server(model, *flags, *rig.recommended)
+    server.post("/slots/0?action=save", {"filename": "empty"})
+    assert read_layout((rig.slot_dir / "empty").read_bytes()) == layout
+    reply = server.post("/completion", {"prompt": TOKENS[:8], "n_predict": 0, "stream": True, "return_progress": True})
+    events = data_events(reply.content.splitlines())
+    ends = [event["prompt_progress"]["processed"] for event in events if "prompt_progress" in event]
+    assert ends == ([0, 4, 8] if keeps_checkpoints else [0, 8])

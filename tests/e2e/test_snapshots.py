@@ -73,16 +73,14 @@ def test_no_request_rolls_back_into_a_restored_sliding_window(rig):
     assert_same_as_cold(server, "swa", *answers)
 
 
-def test_restores_stop_where_they_do_not_pay(rig):
+def test_a_sliding_window_is_restored_only_where_that_works_and_otherwise_kept_in_ram(rig):
     server, proxy = rig.pair("swa", "-np", "1")
     agents = [talk(name, 400) for name in "ab"]
     answers = [agent.say(words(80, turn)).send(proxy) for turn in range(3) for agent in agents]
-    useless = proxy.metric("usher_transfers_total", action="restore", result="useless")
-    advice = [advice["flags"] for advice in proxy.station()["advice"]]
-    if rig.build == "b9222":  # the one build that reuses a restored window
-        assert "--swa-full" not in advice and answers[-1].timings["cache_n"] > 400
-    else:
-        assert "--swa-full" in advice and useless <= 3
+    assert all(answer.timings["cache_n"] > 400 for answer in answers[2:])
+    assert proxy.station()["traits"]["snapshots"] is (rig.build == "b9222")  # the one build that reuses them
+    assert proxy.metric("usher_transfers_total", action="restore", result="useless") == 0
+    assert "--swa-full" not in proxy.log.read_text()
     assert_same_as_cold(server, "swa", answers[-1])
 
 

@@ -123,7 +123,7 @@ def test_several_models_and_what_is_down(rig, page, tmp_path):
     models.mkdir()
     for name in ("dense", "swa"):
         (models / f"{name}.gguf").symlink_to(model_path(name))
-    router = rig.server(None, "--models-dir", models, "-np", "2", "-c", "8192", "--cache-ram", "0")
+    router = rig.server(None, "--models-dir", models, "-np", "2", "-c", "8192", "--no-cache-idle-slots")
     absent = f"http://127.0.0.1:{free_port()}"
     proxy = rig.proxy(router, "--upstream", absent)
     page.goto(f"{proxy.url}/usher/")

@@ -9,6 +9,8 @@ import orjson
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from policies.server_flags import as_words, recommended_flags
+from policies.server_settings import ServerSettings
 from proxy.addresses import free_port
 from proxy.commands.local.service import Service
 from tests.rig.builds import server_path
@@ -80,7 +82,7 @@ class Rig:
 
     @property
     def recommended(self):
-        return ["--cache-ram", "0", "--slot-save-path", str(self.slot_dir)]
+        return as_words(recommended_flags(ServerSettings(), str(self.slot_dir)))
 
     def server_command(self, model, *flags):
         context = [] if "-c" in flags else ["-c", "32768"]
@@ -92,11 +94,12 @@ class Rig:
         command = [*self.server_command(model, *flags), "--port", str(port)]
         return self.run(Server(command, port, self.folder / f"server-{port}.log"))
 
-    def proxy(self, upstream, *flags, health="/usher/ready", env=None, wrapper=()) -> Proxy:
+    def proxy(self, upstream, *flags, health="/usher/ready", env=None, wrapper=(), patch="") -> Proxy:
         """`usher serve` in front of a server or a URL. With `upstream=None` the flags say what to serve."""
         port = free_port()
         target = ["--upstream", getattr(upstream, "url", upstream)] if upstream else []
-        command = [*wrapper, USHER, "serve", "--listen", f"127.0.0.1:{port}", *target, *map(str, flags)]
+        usher = [sys.executable, "-c", f"{patch}; from proxy.cli import main; main()"] if patch else [USHER]
+        command = [*wrapper, *usher, "serve", "--listen", f"127.0.0.1:{port}", *target, *map(str, flags)]
         return self.run(Proxy(command, port, self.folder / f"proxy-{port}.log", health, os.environ | (env or {})))
 
     def pair(self, model, *server_flags, proxy_flags=(), wrapper=()) -> tuple[Server, Proxy]:
@@ -104,11 +107,18 @@ class Rig:
         server = self.server(model, *self.recommended, *server_flags)
         return server, self.proxy(server, "--slot-dir", self.slot_dir, *proxy_flags, wrapper=wrapper)
 
+    def router(self, models, *flags) -> tuple[Server, Proxy]:
+        """`models` maps each name to one of the rig's models."""
+        (folder := self.folder / "models").mkdir()
+        for name, model in models.items():
+            (folder / f"{name}.gguf").symlink_to(model_path(model))
+        return self.pair(None, "--models-dir", folder, *flags)
+
     def run(self, service):
         self.services.append(service)
         return service.start(timeout_s=90)
 
     def close(self):
         for service in reversed(self.services):
-            # A proxy gets the time to stop a server that it started.
-            service.stop(timeout_s=10 if "--" in service.command else 0.1)
+            # A proxy or a router gets the time to stop the servers that it started.
+            service.stop(timeout_s=15 if {"--", "--models-dir"} & set(service.command) else 0.1)

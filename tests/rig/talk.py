@@ -11,7 +11,7 @@ import pytest
 CHAT = "/v1/chat/completions"
 _WORDS = "red blue green river stone cloud apple window garden music paper light water horse table road".split()  # noqa: SIM905
 # Batching alone moves a log-probability by about a third of this; changing one old message moves it by more.
-_TOLERANCE = {"dense": 0.1, "hybrid": 0.015, "swa": 0.015}
+TOLERANCE = {"dense": 0.1, "hybrid": 0.015, "swa": 0.015}
 
 
 def words(count, seed):
@@ -91,7 +91,7 @@ def assert_same_as_cold(server, model, *answers, slack=1):
         assert len(common) >= 4
         expected = {token: cold.logprobs[token] for token in common}
         got = {token: answer.logprobs[token] for token in common}
-        assert got == pytest.approx(expected, abs=slack * _TOLERANCE[model]), (got, expected)
+        assert got == pytest.approx(expected, abs=slack * TOLERANCE[model]), (got, expected)
 
 
 @dataclass

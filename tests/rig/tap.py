@@ -35,6 +35,13 @@ class Tap:
     def seen(self, part):
         return [call for call in self.calls if part in call.target]
 
+    def cut_connections(self):
+        def cut():
+            for connection in self._runner.server.connections:
+                connection.force_close()
+
+        self._loop.call_soon_threadsafe(cut)
+
     def __enter__(self):
         self._loop.run_until_complete(self._start())
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

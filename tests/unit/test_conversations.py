@@ -25,6 +25,7 @@ class Registry:
         task = str(body["messages"][-1]["content"])
         found, self.change = self.conversations.recognise(owner, chat_prompt(body).outline, hints, task, self.now)
         found.is_running, found.turns = not ends, found.turns + 1
+        found.sent = found.outline
         return found
 
 

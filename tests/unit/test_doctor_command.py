@@ -32,17 +32,14 @@ def test_mistakes_are_named(args, message):
     assert message in result.stderr
 
 
-def test_advice_replaces_flags_under_any_name_and_hides_keys():
-    command = ["llama-server", "--parallel", "1", "-cram", "4096", "-no-kvu", "--api-key", "secret", "-ngl", "99"]
+def test_advice_overrides_nothing_that_the_user_set_and_hides_keys(tmp_path):
+    (server := tmp_path / "llama-server").write_text("#!/bin/sh\necho --no-cache-idle-slots --slot-save-path")
+    server.chmod(0o700)
+    command = [str(server), "--parallel", "1", "--cache-idle-slots", "--api-key", "secret"]
     advice = advise(report(["single-slot"], ["mmproj-blocks-saving"]), PROPS, command)
-    assert advice.command == "llama-server --api-key KEY -ngl 99 -np 4 -kvu --cache-ram 0"
+    assert advice.command == f"{server} --parallel 1 --cache-idle-slots --api-key KEY --slot-save-path usher-slots"
 
 
 def test_advice_keeps_a_divided_context():
-    advice = advise(report([], ["shared-pool", "mmproj-blocks-saving"]), PROPS, [])
-    assert advice.command == "llama-server -m 'my model.gguf' -c 8192 -np 2 --cache-ram 0"
-
-
-def test_advice_keeps_the_ram_cache_where_snapshots_cannot_work():
-    advice = advise(report(["mmproj-blocks-saving", "idle-slots-cleared"]), PROPS, [])
-    assert advice.flags == ["--no-cache-idle-slots"]
+    advice = advise(report([], ["shared-pool", "no-slot-saving"]), PROPS, [])
+    assert advice.command == "llama-server -m 'my model.gguf' -c 8192 -np 2 --slot-save-path DIR --no-cache-idle-slots"

@@ -4,7 +4,6 @@ import pytest
 from click.testing import CliRunner
 
 from policies.profiles import parse_profile
-from policies.server_flags import ServerCommand
 from proxy.addresses import listen_address, upstream_url
 from proxy.options import size_in_bytes
 from proxy.serve import serve
@@ -83,10 +82,3 @@ def test_a_profile_as_editors_save_it(saved):
 def test_a_bad_profile_names_its_cause(saved, cause):
     with pytest.raises(ValueError, match=cause):
         parse_profile(saved)
-
-
-def test_the_servers_flags_are_read_as_the_server_reads_them():
-    assert ServerCommand(["s", "-ub", "64", "--ubatch_size", "1024"], {"LLAMA_ARG_UBATCH": "8"}).ubatch == 1024
-    assert ServerCommand(["s", "-ub", "4096"], {}).ubatch == 2048  # the batch size caps it
-    added = ServerCommand(["s"], {"LLAMA_ARG_CACHE_RAM": "100"}).flags_to_add("dir", snapshots_work=True)
-    assert added == ["--slot-save-path", "dir"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from policies.contents import Content
 from policies.conversations import Conversations
 from policies.profiles import Hints
 from policies.prompts import Landmarks, chat_prompt
@@ -40,6 +41,7 @@ class World:
         traits = Traits(count, self.random.choice([1500, 10**6]), 512, rewind=Rewind.ANYWHERE)
         traits.clears_idle_slots = self.random.choice([None, False, False, True])
         traits.can_save, traits.namespace = self.random.random() < 0.6, "model"
+        traits.window_tokens, traits.pins_use_ram_cache = self.random.choice([0, 0, 256]), self.random.random() < 0.5
         traits.shares_pool = self.random.choice([None, True, False])
         self.table = SlotTable(self.readings())
         self.state = ServerState(self.table, traits, Catalog())
@@ -179,6 +181,8 @@ class World:
     def finish(self, claim, again=False):
         if isinstance(claim, Chore) and claim.slot is not None:
             claim.slot.content.parked = max(claim.park, claim.slot.content.parked)
+            if claim.erase:
+                self.state.replace(claim.slot, Content())
         self.scheduler.finish(claim, self.now)
         if isinstance(claim, Lease):
             self.state.queue.insert(0, claim.turn) if again else self.leave(claim.turn)

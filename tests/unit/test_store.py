@@ -3,6 +3,7 @@
 import os
 import sqlite3
 
+from policies.snapshots import Reference
 from proxy.index import FILE_NAME
 from proxy.store import Shelf, Store
 
@@ -16,6 +17,21 @@ INSERT INTO models VALUES ('space', 'identity', '[[7,-1.5],[9,-2.0]]');
 INSERT INTO snapshots VALUES ('usher-a.bin', 'space//', 'shared', x'0100000000010000', 2, 5, 1000000000, 3.0);
 INSERT INTO snapshots (name) VALUES ('usher-unfinished.bin');
 PRAGMA user_version = 1;
+"""
+FORMAT_2 = """
+CREATE TABLE models (
+    namespace TEXT PRIMARY KEY, identity TEXT NOT NULL, canary BLOB NOT NULL,
+    settings TEXT, predates_references INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE snapshots (
+    name TEXT PRIMARY KEY, scope TEXT, kind TEXT, tokens BLOB,
+    held_tokens INTEGER, size_bytes INTEGER, modified_ns INTEGER, used_at REAL, reference BLOB
+);
+INSERT INTO models VALUES ('space', 'identity', '[[7,-1.5]]', '--rope-scale 2', 0);
+INSERT INTO snapshots VALUES (
+    'usher-a.bin', 'space//', 'shared', x'01000000', 1, 5, 1000000000, 3.0, '{"token":4,"logprobs":{"7":-0.5}}'
+);
+PRAGMA user_version = 2;
 """
 
 
@@ -37,12 +53,23 @@ async def test_format_1_opens_and_a_save_cut_by_a_crash_is_removed(tmp_path):
         (tmp_path / name).write_text("state")
         os.utime(tmp_path / name, ns=(10**9, 10**9))
     store = await opened(tmp_path)
-    assert await store.namespace("identity", {7: -1.51, 9: -2.0}) == "space"
-    assert await store.namespace("identity", {7: -1.0, 9: -2.0}) != "space"
+    assert await store.namespaces("identity", {7: -1.51, 9: -2.0}, "--rope-scale 2") == [("space", True)]
+    assert await store.namespaces("identity", {7: -1.0, 9: -2.0}, None) == []
     (snapshot,) = store.catalog.in_scope("space//")
     assert (snapshot.tokens.tolist(), snapshot.kind, snapshot.held_tokens) == ([1, 256], "shared", 2)
     await store.close()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["usher-a.bin", FILE_NAME]
+
+
+async def test_format_2_opens_with_its_settings_and_its_reference(tmp_path):
+    write_index(tmp_path, FORMAT_2)
+    (tmp_path / "usher-a.bin").write_text("state")
+    os.utime(tmp_path / "usher-a.bin", ns=(10**9, 10**9))
+    store = await opened(tmp_path)
+    found = [await store.namespaces("identity", {7: -1.5}, settings) for settings in ("--rope-scale 2", None, "")]
+    assert found == [[("space", False)], [("space", False)], []]
+    assert [snapshot.reference for snapshot in store.catalog.all()] == [Reference(4, {7: -0.5})]
+    await store.close()
 
 
 async def test_a_newer_format_is_left_as_it_is(tmp_path):

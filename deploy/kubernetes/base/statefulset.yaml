@@ -38,7 +38,7 @@ spec:
             --model, /models/$(MODEL),
             --ctx-size, $(CONTEXT), --parallel, $(SLOTS), --kv-unified,
             --ubatch-size, $(UBATCH),
-            --cache-ram, "0", --slot-save-path, /slots,
+            --no-cache-idle-slots, --slot-save-path, /slots,
             --jinja, --metrics,
           ]
           envFrom:

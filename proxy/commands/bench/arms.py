@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from policies.server_flags import ServerCommand
+from policies.server_flags import as_words
 from proxy.addresses import free_port
 from proxy.commands.local.service import Service, ServiceError
-from proxy.gguf_header import has_sliding_window
 from proxy.llama import ServerError
+from proxy.server_command import ServerCommand
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,9 @@ class FreshServer:
     def proxied(self) -> Iterator[Stage]:
         # Snapshots go in a folder of their own, so that the arm starts cold and leaves nothing behind.
         with scratch_folder() as folder, scratch_folder(self.options.slot_dir) as slots:
-            given = ServerCommand([*self.command, "--slot-save-path", str(slots)], os.environ)
-            # As `usher serve` does, leave the RAM cache on for a model whose snapshots do not restore.
-            model = given.value("model")
-            snapshots_work = given.keeps_whole_window or not (model and has_sliding_window(Path(model)))
-            added = given.flags_to_add(str(slots), snapshots_work=snapshots_work)
-            server = server_service([*given.words, *added], folder)
-            options = ProxyOptions(self.options.api_key, slots, self.options.ubatch or given.ubatch)
+            given = ServerCommand([*self.command, "--slot-save-path", str(slots)])
+            server = server_service([*given.words, *as_words(given.flags_to_add(str(slots)))], folder)
+            options = ProxyOptions(self.options.api_key, slots, self.options.ubatch or given.settings.ubatch)
             proxy = proxy_service(server.url, folder, options)
             with running(server, proxy) as restart:
                 yield Stage(proxy.url, server.url, restart, self.options.api_key)

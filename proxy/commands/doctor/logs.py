@@ -120,7 +120,7 @@ def _forced_reprocessing(evidence: _Evidence) -> Outcome:
     )
     fix = (
         "Give each conversation its own slot with `usher serve`, and keep the start of the prompt unchanged. "
-        "For a sliding-window model --swa-full ends it, for more VRAM; for a hybrid one, raise --ctx-checkpoints."
+        "For a hybrid or sliding-window model, also raise --ctx-checkpoints."
     )
     return Finding("forced-reprocessing", "slow", summary, fix, {"count": len(lines), "first_line": lines[0]})
 

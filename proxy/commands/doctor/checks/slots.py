@@ -1,5 +1,6 @@
 """How many slots there are, whether an idle one keeps its prompt, and whether they share one pool."""
 
+from policies.server_flags import usual_flags
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
 
@@ -33,9 +34,7 @@ async def idle_slots_cleared(patient: Patient, _: Report) -> Outcome:
     summary = f"After a request to another slot, a slot reused {reused} of its {len(prompt)} tokens."
     if reused >= _PROMPT_TOKENS // 2:
         return Passed("idle-slots-cleared", summary, measurement)
-    fix = (
-        "--cache-ram 0 with --slot-save-path DIR behind `usher serve`; or --no-cache-idle-slots to keep the RAM cache."
-    )
+    fix = f"{usual_flags()}, behind `usher serve`."
     return Finding("idle-slots-cleared", "slow", f"Any request empties the idle slots. {summary}", fix, measurement)
 
 

@@ -53,7 +53,7 @@ async def restore_useless(patient: Patient, report: Report) -> Outcome:
     summary = f"A prompt that continues a restored slot reused {reused} of its {len(prompt)} tokens."
     if reused >= len(prompt) // 2:
         return Passed("restore-useless", summary, measurement)
-    fix = "--swa-full. It keeps the whole context in the sliding-window layers, which takes more VRAM."
+    fix = "None. This build cannot reuse a saved sliding window, so keep the RAM cache on, which can."
     return Finding("restore-useless", "slow", f"A restore succeeds and saves no work. {summary}", fix, measurement)
 
 

@@ -7,12 +7,13 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 from statistics import median
 
+from policies.server_flags import usual_flags
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
 from proxy.llama import Llama, Prefilled
 
 SLOW_SWAP_S = 0.25
-SWAP_FIX = "--cache-ram 0, with --slot-save-path DIR and `usher serve` in front to keep each conversation in its slot."
+SWAP_FIX = f"{usual_flags()}, and `usher serve` in front to keep each conversation in its slot."
 _SHORT_TOKENS, _LONG_TOKENS = 96, 4096
 _PREFILL_BUDGET_S = 20
 _ROUNDS = 3

@@ -1,0 +1,27 @@
+"""What the file of an empty slot says about the server's cache."""
+
+import struct
+from dataclasses import dataclass
+
+_MAGIC = b"qsgg"
+_VERSIONS = (2, 4)
+
+
+@dataclass(frozen=True, slots=True)
+class CacheLayout:
+    streams: int  # 1 if all slots share one pool
+    has_window: bool | None  # None if a part of another kind follows, such as a recurrent state
+
+
+def read_layout(data: bytes) -> CacheLayout | None:
+    """None for an unknown format. After the tokens comes each attention cache: its streams, and their cells."""
+    try:
+        magic, version, words = struct.unpack_from("<4sII", data)
+        (streams,) = struct.unpack_from("<I", data, start := 12 + 4 * words)
+    except struct.error:
+        return None
+    end = start + 4 + 4 * streams
+    if magic != _MAGIC or version not in _VERSIONS or not streams or end > len(data) or any(data[start + 4 : end]):
+        return None
+    rest = data[end:]
+    return CacheLayout(streams, True if rest == data[start:end] else None if rest else False)

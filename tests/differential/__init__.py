@@ -1,0 +1,1 @@
+"""Random conversations through the proxy, with every answer compared with a cold run on a second server."""
