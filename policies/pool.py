@@ -34,7 +34,7 @@ def running_tokens(state: ServerState) -> int:
 def must_wait(turn: Turn, state: ServerState) -> bool:
     """A request alone is always let through, and so is one that the server will refuse as too long."""
     traits = state.traits
-    if (turn.exact_tokens or 0) >= traits.context_tokens:
+    if turn.tokens is not None and len(turn.tokens) >= traits.context_tokens:
         return False
     if _runs_alone(turn, state) or any(_runs_alone(lease.turn, state) for lease in state.leases()):
         return any(state.leases()) or running_tokens(state) > 0

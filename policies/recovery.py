@@ -5,6 +5,8 @@ from policies.slots import Slot
 from policies.state import ServerState
 from policies.turns import Lease
 
+_MAX_DOUBTS = 4
+
 
 def can_spread(state: ServerState) -> bool:
     return state.traits.slot_count > 1 and state.traits.shares_pool is not False
@@ -19,17 +21,18 @@ def ran_beside_fault(lease: Lease, state: ServerState) -> bool:
     return can_spread(state) and state.faults > lease.faults_before
 
 
-def awaits_verdict(lease: Lease, state: ServerState) -> bool:
+def unjudged_neighbours(lease: Lease, state: ServerState) -> list[Lease]:
     """A replay cannot show NaN that came from a neighbour. Only that neighbour's own reply can."""
     others = (other for other in state.leases() if other is not lease and other.has_computed and not other.is_over)
-    return can_spread(state) and not ran_beside_fault(lease, state) and any(not each.seems_sound for each in others)
+    return [other for other in others if not other.seems_sound] if can_spread(state) else []
 
 
 def observe_end(lease: Lease, state: ServerState) -> None:
+    """A request that ends before it has shown sound logits leaves its prompt for its neighbours to check."""
     is_judged = lease.has_sound_prompt or lease.passed_logit_check
-    if lease.has_computed and not is_judged and lease.turn.prompt is not None and can_spread(state):
+    if (lease.outcome or lease.prefills) and not is_judged and lease.turn.prompt is not None and can_spread(state):
         for other in state.leases():
-            other.had_doubtful_company |= other is not lease
+            other.doubtful_prompts = [*other.doubtful_prompts[-_MAX_DOUBTS + 1 :], lease.turn.prompt]
 
 
 def observe_fault(slot: Slot | None, tokens: int, state: ServerState) -> None:

@@ -1,6 +1,7 @@
 """When a reply looks like the work of non-finite logits, which repeat one token. Only a probe can confirm it."""
 
 from enum import Enum, auto
+from string import ascii_uppercase, punctuation
 
 LEADING_RUN = 64
 LATER_RUN = 200
@@ -34,9 +35,8 @@ class RunWatch:
         return not self._is_cleared and self.length >= (_SHORT_RUN if self.is_leading else LEADING_RUN // 4)
 
     @property
-    def may_end_in_nan(self) -> bool:
-        """For an exposed reply that was cut off at its limit, where even one last token may be garbage."""
-        return len(self._piece) == 1 or self.length > 1
+    def is_varied(self) -> bool:
+        return self.length == 1 and (self.pieces > 1 or len(self._piece) > 1)
 
     def see(self, piece: str) -> Verdict:
         self.pieces += 1
@@ -70,5 +70,5 @@ def ends_in_run(text: str) -> bool:
 
 
 def may_end_in_nan(text: str) -> bool:
-    """As `RunWatch.may_end_in_nan`, for a reply that came whole. NaN picks a low id, which is no lower-case letter."""
-    return bool(text) and not text[-1].islower()
+    """For a reply that was cut off at its limit, where even the last token or two may be garbage."""
+    return bool(text) and (text[-1] in punctuation or (text[-2:] == text[-1] * 2 and text[-1] in ascii_uppercase))

@@ -108,7 +108,7 @@ class Lease(Claim):
     was_forwarded: bool = False
     is_vouched_for: bool = False  # its request could reuse only state that is known to be right
     had_company: bool = False  # another request ran beside it
-    had_doubtful_company: bool = False  # one that ended before it had shown sound logits
+    doubtful_prompts: list[Prompt] = field(default_factory=list)  # of neighbours that never showed sound logits
     faults_before: int = 0
     has_varied_reply: bool = False  # as of its latest token
     has_sound_prompt: bool = False

@@ -35,8 +35,8 @@ class App:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self._settings = fleet, fleet.settings
         self.conversations = Conversations(fleet.settings.max_conversations)
-        self.budget = bodies.Budget(fleet.settings.max_buffered)
         self._recordings = Recordings()
+        self.budget = bodies.Budget(fleet.settings.max_buffered, self._recordings.forget_oldest)
         self.is_draining = False
         self.in_progress: set[asyncio.Task[object]] = set()
 

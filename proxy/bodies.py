@@ -28,8 +28,9 @@ class _Named(msgspec.Struct):
 class Budget:
     """The bytes of all requests and replies that are held in memory at one time."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, reclaim: Callable[[], bool]) -> None:
+        """`reclaim` frees something that is only kept in case, and says whether there was any."""
+        self.limit, self.reclaim = limit, reclaim
         self.used = 0
 
     @contextmanager
@@ -47,6 +48,8 @@ class Share:
         self.used = 0
 
     def take(self, size: int) -> None:
+        while self._budget.used + size > self._budget.limit and self._budget.reclaim():
+            pass
         if self._budget.used + size > self._budget.limit:
             limit = self._budget.limit
             raise ProxyError(Code.BUFFERS_FULL, f"the requests in progress fill all {limit} bytes of --max-buffered")

@@ -9,7 +9,7 @@ from policies.tokens import Tokens
 from proxy.executor import Executor, RewindTooCostly
 from proxy.llama import Refused
 from proxy.logs import log, warn_once
-from proxy.state_file import CacheLayout, read_layout
+from proxy.state_file import CacheLayout, layout_of_size, read_layout
 from proxy.trace import Phase
 
 
@@ -56,8 +56,8 @@ async def _probe_snapshots(executor: Executor, text: Tokens) -> None:
     if connection.store.folder is not None and not connection.shelf.is_visible:
         why = "--slot-dir is not this server's --slot-save-path"
         warn_once("snapshots last for this run only", connection.label, upstream=connection.label, why=why)
-    layout = await _read_layout(executor) if connection.shelf.is_visible else None
-    if layout is not None:
+    layout = await _read_layout(executor)
+    if layout is not None and (connection.shelf.is_visible or not traits.keeps_checkpoints or traits.window_tokens):
         traits.shares_pool = layout.streams < traits.slot_count
         if layout.has_window is not None:
             traits.window_tokens = (traits.window_tokens or trust.LARGEST_WINDOW_TOKENS) if layout.has_window else 0
@@ -78,9 +78,11 @@ async def _probe_snapshots(executor: Executor, text: Tokens) -> None:
 async def _read_layout(executor: Executor) -> CacheLayout | None:
     await executor.erase()
     try:
-        await executor.save_scratch()
+        saved = await executor.save_scratch()
     except Refused:
         return None
+    if not executor.connection.shelf.is_visible:
+        return layout_of_size(saved.size_bytes, executor.state.traits.slot_count)
     return read_layout(executor.connection.store.read_scratch(executor.connection.shelf))
 
 
@@ -97,7 +99,9 @@ async def _probe_ram_cache(executor: Executor, text: Tokens) -> None:
 async def _find_namespace(executor: Executor, identity: str, canary: probe.Canary) -> str:
     connection = executor.connection
     store, settings = connection.store, connection.state_settings
-    for namespace, predates_references in await store.namespaces(identity, canary, settings):
+    found = await store.namespaces(identity, canary, settings)
+    found.sort(key=lambda each: -sum(snapshot.size_bytes for snapshot in store.catalog.in_namespace(each[0])))
+    for namespace, predates_references in found:
         stored = store.catalog.in_namespace(namespace)
         if not stored or not executor.state.traits.can_restore:
             return namespace
@@ -133,12 +137,26 @@ async def _still_holds(executor: Executor, snapshot: Snapshot) -> bool:
 async def _after(executor: Executor, snapshot: Snapshot, token: int) -> dict[int, float]:
     """The log-probabilities that follow the snapshot and one more token. Empty if it cannot be restored."""
     logprobs = {}
-    await executor.scrub()
     with contextlib.suppress(Refused, RewindTooCostly):
-        if await executor.load(snapshot):
+        if await _load_with_room(executor, snapshot):
             options = Scope.of(snapshot).options | {"n_probs": references.LOGPROBS}
             prompt = [*snapshot.tokens, token]
             logprobs = (await executor.send_prefill(prompt, options, min_reuse=len(snapshot.tokens))).logprobs
     await executor.station.stopped(executor.claim)
     await executor.scrub(erase_first=True)
     return {token: logprob for token, logprob in logprobs.items() if logprob is not None}
+
+
+async def _load_with_room(executor: Executor, snapshot: Snapshot) -> bool:
+    """A restore does not purge idle slots from a full pool, as a prefill would."""
+    station, state = executor.station, executor.state
+    while True:
+        await executor.scrub()
+        try:
+            return await executor.load(snapshot) is not None
+        except Refused:
+            idle = [slot for slot in state.table.free_slots() if not slot.content.is_empty]
+            if not idle or state.traits.shares_pool is False:
+                raise
+            with station.chore_on(min(idle, key=lambda slot: slot.content.held_tokens)) as chore:
+                await Executor(station, chore, Scope(), executor.trace).erase()

@@ -11,7 +11,7 @@ from proxy import clock
 from proxy.errors import ClientGone
 from proxy.headers import for_client
 
-_EARLY_HEADERS_S = 3.0  # until then, an error can still come with its own status
+EARLY_HEADERS_S = 3.0  # until then, an error can still come with its own status
 
 
 class Downstream:
@@ -72,7 +72,7 @@ class Downstream:
         early_headers: Callable[[], Awaitable[Mapping[str, str] | None]],
     ) -> None:
         """Runs until cancelled. `early_headers` gives None while the server might still refuse the request."""
-        await asyncio.sleep(first_s := min(interval_s, _EARLY_HEADERS_S))
+        await asyncio.sleep(first_s := min(interval_s, EARLY_HEADERS_S))
         try:
             while True:
                 if not self.is_open and (headers := await early_headers()) is not None:

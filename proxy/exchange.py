@@ -92,7 +92,7 @@ class Exchange:
             upstream = self._fleet.choose([u for u in upstreams if u not in failed] or upstreams, incoming.model, turn)
             self._trace.upstream = upstream.url
             try:
-                async with upstream.arriving(turn, incoming.model):
+                async with upstream.arriving(turn, incoming.model, incoming.request.query):
                     station = self._station = await upstream.station(incoming.model, incoming.request.query)
                     if station is None:
                         self._trace.result = "relayed"
@@ -199,7 +199,7 @@ class Exchange:
             if remainder.is_whole_body:
                 await forwarding.wait_for_slot()
             forwarding.note_slot()
-            if remainder.is_suspicious and self._turn.width == 1 and not await examiner.is_finite_here(remainder.text):
+            if remainder.is_suspicious and not await examiner.is_finite_here(remainder.text):
                 raise NonFinite
             return remainder
         except NonFinite:

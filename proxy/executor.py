@@ -1,19 +1,21 @@
 """Runs the steps that warm, save or empty a slot."""
 
 import asyncio
+import copy
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from policies import learning, pool, probe, references, trust
-from policies.contents import Content, Ending, Scope
+from policies.contents import Content, Ending, Parked, Scope
 from policies.conversations import Conversation
+from policies.costs import MIN_GAIN_TOKENS
 from policies.parking import cuts_to_keep
 from policies.prompts import Json, Prompt
 from policies.slots import Claim, Slot
 from policies.snapshots import Kind, Reference, Snapshot
 from policies.steps import Prefill
 from policies.tokens import Tokens, pack
-from policies.turns import Lease
+from policies.turns import Lease, Turn
 from proxy import clock, metrics
 from proxy.errors import Code, Displaced, NonFinite
 from proxy.llama import Prefilled, Refused, Transfer
@@ -152,11 +154,23 @@ class Executor:
         if traits.needs_checkpoints and not (has_next and size == snapshot.held_tokens):
             return
         tokens = snapshot.tokens + pack([prompt[size] if has_next else probe.FILLER])
-        if trust.may_reuse(self.slot.content, self.scope, tokens, traits):
+        before = copy.copy(self.slot.content)
+        if trust.may_reuse(before, self.scope, tokens, traits):
             result = await self.prefill(tokens, Prefill(size + 1, checks_logits=True), size)
             logprobs = {token: logprob for token, logprob in result.logprobs.items() if logprob is not None}
             ran_alone = len(self.state.table.free_slots()) == traits.slot_count - 1
             self.connection.store.note_reference(snapshot, Reference(tokens[-1], logprobs, ran_alone))
+            if snapshot.held_tokens > size + MIN_GAIN_TOKENS:
+                await self._bring_back_reply(snapshot, before)
+
+    async def _bring_back_reply(self, snapshot: Snapshot, content: Content) -> None:
+        conversation, prompt = content.conversation, content.prompt
+        await self.erase()
+        if await self.load(snapshot):
+            restored = Content(scope=self.scope, prompt=prompt, tokens=snapshot.tokens, ending=Ending.REPLY)
+            restored.held_tokens, restored.parked, restored.is_sound = snapshot.held_tokens, Parked.TAIL, True
+            self.state.replace(self.slot, restored)
+            self.state.seat(Turn(conversation), self.slot)
 
     async def _save(self, kind: Kind) -> Snapshot | None:
         content, connection, costs = self.slot.content, self.connection, self.state.costs

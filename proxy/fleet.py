@@ -116,8 +116,8 @@ class Fleet:
         try:
             await upstream.access.check(credentials)
         except Refused as refusal:
-            if upstream.props is not None or refusal.status not in (400, 404):
-                return refusal  # otherwise it is no llama-server, and judges the relayed request itself
+            if upstream.props is not None or refusal.status in (401, 503):
+                return refusal  # otherwise the request is only relayed, and the server judges its key
         except Unreachable as unreachable:
             upstream.doubt()
             return ProxyError(Code.UPSTREAM_DOWN, f"cannot reach llama-server ({unreachable})")

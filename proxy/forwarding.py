@@ -63,7 +63,6 @@ class Forwarding:
         incoming, station, lease, turn = self._incoming, self._station, self._lease, self._lease.turn
         is_ours_to_pin = turn.can_be_pinned and turn.prompt is not None and not station.state.traits.picks_slots
         pins = turn.client_slot is not None or (lease.slot is not None and is_ours_to_pin)
-        await self._own_prefill.flush()
         self._trace.step("forward")
         self._trace.enter(Phase.PREFILL)
         async with station.call(lease, pins=pins, floats=not pins or turn.width != 1, width=turn.width):
@@ -80,6 +79,7 @@ class Forwarding:
                     return await self._read_whole(response)
                 await self.wait_for_slot()
                 self.accepted_headers = response.headers
+                await self._own_prefill.flush()
                 remainder = await self._relay(response, RunWatch(holds_start=holds_start), is_finite_elsewhere)
         if self.reply.error is not None and PoolOverflow.MESSAGE in self.reply.error:
             station.state.traits.shares_pool = True
@@ -122,11 +122,13 @@ class Forwarding:
             self._station.notify()
 
     def _may_end_in_nan(self, looks_like_it: bool) -> bool:
-        """NaN never ends a reply by itself."""
-        limit, reply = self._lease.turn.max_tokens, self.reply
-        self._lease.has_ended_itself = not reply.was_cut_off and (limit is None or reply.outcome.reply_tokens < limit)
-        is_exposed = recovery.is_exposed(self._lease, self._station.state)
-        return looks_like_it and is_exposed and not self._lease.has_ended_itself
+        """NaN ends a reply only at its limit, or by matching a stop word. Of several choices, any may hold it."""
+        lease, limit, reply = self._lease, self._lease.turn.max_tokens, self.reply
+        is_in_limit = not reply.was_cut_off and (limit is None or reply.outcome.reply_tokens < limit)
+        stops_on_nan = self._incoming.stops_on_punctuation
+        lease.has_ended_itself = is_in_limit and not stops_on_nan
+        is_doubtful = looks_like_it or lease.turn.width != 1 or (stops_on_nan and is_in_limit)
+        return is_doubtful and not lease.has_ended_itself and recovery.is_exposed(lease, self._station.state)
 
     async def _read_whole(self, response: aiohttp.ClientResponse) -> Remainder:
         chunks = []
@@ -140,7 +142,9 @@ class Forwarding:
         self._trace.first_token_at = max(self._trace.spans[-1].start, clock.now() - (outcome.reply_seconds or 0))
         self._trace.split(self._trace.first_token_at, Phase.GENERATE)
         self._lease.has_first_token = True
-        is_suspicious = self._may_end_in_nan(may_end_in_nan(text)) or ends_in_run(text)
+        is_suspicious = self._may_end_in_nan(may_end_in_nan(text)) or (
+            self._lease.turn.width == 1 and ends_in_run(text)
+        )
         self._note_variety(not is_suspicious)
         outcome.is_sound = not is_suspicious and outcome.reply_tokens > 1 and len(set(text)) > 1
         return Remainder(response.headers, self._own_prefill.add_to(body), True, text, is_suspicious)
@@ -171,7 +175,7 @@ class Forwarding:
                         held.pieces.append(piece)
                         watch.is_exposed = recovery.is_exposed(self._lease, self._station.state)
                         verdict = watch.see(piece) if is_single else Verdict.PASS
-                        self._note_variety(not is_single or not watch.may_end_in_nan)
+                        self._note_variety(not is_single or watch.is_varied)
                     elif not watch.pieces and b'"prompt_progress"' in data:
                         if self._incoming.dialect.may_repeat_progress and not held.events:
                             await self._open_stream(response)
@@ -204,7 +208,10 @@ class Forwarding:
                 held.check.cancel()
         if not reply.is_finished and reply.error is None:
             raise Unreachable(f"{self._station.connection.label}: the reply ended before it was complete")
-        is_suspicious = self._may_end_in_nan(watch.may_end_in_nan) or watch.ends_suspiciously
+        is_suspicious = (
+            self._may_end_in_nan(may_end_in_nan("".join(held.pieces[-2:])) or watch.length > 1)
+            or watch.ends_suspiciously
+        )
         self._note_variety(not is_suspicious)
         reply.outcome.is_sound = not is_suspicious and not watch.is_leading
         data = b"".join(held.events) + splitter.rest

@@ -1,6 +1,7 @@
 """A generation request, read and checked."""
 
 from dataclasses import dataclass
+from string import punctuation
 
 import msgspec
 from aiohttp import web
@@ -61,6 +62,13 @@ class Incoming:
     def max_tokens(self) -> int | None:
         limit = bodies.integer(self.fields, "n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
         return limit if limit is not None and limit >= 0 else None
+
+    @property
+    def stops_on_punctuation(self) -> bool:
+        """As NaN is sampled."""
+        stop = self.fields.get("stop") or self.fields.get("stop_sequences")
+        words = stop if isinstance(stop, list) else [stop]
+        return any(isinstance(word, str) and len(set(word)) == 1 and word[0] in punctuation for word in words)
 
     @property
     def bound_tokens(self) -> int:

@@ -17,11 +17,13 @@ class ModelGate:
         self._users: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
-    async def using(self, model: str, limit: int) -> AsyncIterator[None]:
-        """`limit` is how many models the router keeps loaded."""
+    async def using(self, model: str, limit: int, *, waits: bool) -> AsyncIterator[None]:
+        """`limit` is how many models the router keeps loaded. A request that cannot cause a load does not wait."""
         self._users[model] += 1
         try:
-            if model not in self.in_use:
+            if not waits and model not in self._waiting:
+                self.in_use.add(model)
+            elif waits and model not in self.in_use:
                 admitted = self._waiting.setdefault(model, asyncio.Event())
                 self._admit(limit)
                 await admitted.wait()

@@ -1,6 +1,7 @@
 """Confirming non-finite logits."""
 
 import contextlib
+from collections.abc import Awaitable, Callable
 
 from policies import recovery
 from policies.contents import Content
@@ -27,41 +28,56 @@ class Examiner:
 
     async def is_finite_here(self, reply_text: str) -> bool:
         """Once the reply has stopped: asks its own slot, which still holds the state."""
-        await self._station.stopped(self._lease)
-        is_finite = self._lease.has_ended_itself or not recovery.ran_beside_fault(self._lease, self._station.state)
-        with contextlib.suppress(Refused, Displaced):
-            is_finite = is_finite and await self._ask(self._lease, await self._tokens(reply_text))
-        return is_finite and await self._has_sound_company(reply_text)
+        lease = self._lease
+        neighbours = recovery.unjudged_neighbours(lease, self._station.state)
+        await self._station.stopped(lease)
+        is_finite = lease.has_ended_itself or not recovery.ran_beside_fault(lease, self._station.state)
+        if lease.turn.width == 1:
+            is_finite = is_finite and await self._replay_here(await self._tokens(reply_text))
+        return is_finite and await self._has_sound_company(neighbours, reply_text, self._replay_here)
 
     async def is_finite_elsewhere(self, reply_text: str) -> bool:
         """While the reply goes on, since stopping a legitimate one would change the answer."""
-        return await self._replays_cleanly(reply_text) and await self._has_sound_company(reply_text)
+        neighbours = recovery.unjudged_neighbours(self._lease, self._station.state)
+        try:
+            is_finite = await self._replay_elsewhere(await self._tokens(reply_text))
+            return is_finite and await self._has_sound_company(neighbours, reply_text, self._replay_elsewhere)
+        except (ServerError, Displaced, ProxyError):
+            return True
 
-    async def _has_sound_company(self, reply_text: str) -> bool:
+    async def _has_sound_company(
+        self, neighbours: list[Lease], reply_text: str, replay: Callable[[Tokens], Awaitable[bool]]
+    ) -> bool:
         lease, station = self._lease, self._station
         lease.passed_logit_check = True
         station.notify()
         if lease.has_ended_itself:
             return True
-        await station.until(lambda: not recovery.awaits_verdict(lease, station.state))
-        may_have_caught_it = lease.had_doubtful_company and ends_in_run(reply_text)
-        return not may_have_caught_it and not recovery.ran_beside_fault(lease, station.state)
+        await station.until(lambda: all(other.seems_sound or other.is_over for other in neighbours))
+        if recovery.ran_beside_fault(lease, station.state):
+            return False
+        while lease.doubtful_prompts and ends_in_run(reply_text):
+            await self._connection.renderer.fill(prompt := lease.doubtful_prompts.pop())
+            if prompt.tokens is not None and not await replay(prompt.tokens + pack([0])):
+                return False
+        return True
 
-    async def _replays_cleanly(self, reply_text: str) -> bool:
-        try:
-            if not (tokens := await self._tokens(reply_text)):
-                return True
-            turn = Turn(scope=self._lease.turn.scope, probe_tokens=len(tokens))
-            async with self._station.lease(turn, is_retry=True) as lease:
-                await self._station.look_before_sending()
-                executor = Executor(self._station, lease, turn.scope, self._trace)
-                await executor.scrub()
-                is_finite = await self._ask(lease, tokens)
-                if not is_finite:
-                    recovery.observe_fault(lease.slot, len(tokens), self._station.state)
-                return is_finite
-        except (ServerError, Displaced, ProxyError):
+    async def _replay_here(self, tokens: Tokens) -> bool:
+        with contextlib.suppress(Refused, Displaced):
+            return await self._ask(self._lease, tokens)
+        return True
+
+    async def _replay_elsewhere(self, tokens: Tokens) -> bool:
+        if not tokens:
             return True
+        turn = Turn(scope=self._lease.turn.scope, probe_tokens=len(tokens))
+        async with self._station.lease(turn, is_retry=True) as lease:
+            await self._station.look_before_sending()
+            await Executor(self._station, lease, turn.scope, self._trace).scrub()
+            is_finite = await self._ask(lease, tokens)
+            if not is_finite:
+                recovery.observe_fault(lease.slot, len(tokens), self._station.state)
+            return is_finite
 
     def condemn(self) -> None:
         """Drops the snapshots that may hold the slot's state, and has the slot cleaned."""

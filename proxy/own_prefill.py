@@ -8,6 +8,7 @@ import orjson
 
 from policies.prompts import Json
 from proxy import clock, sse
+from proxy.downstream import EARLY_HEADERS_S
 from proxy.errors import ClientGone
 from proxy.incoming import Incoming
 from proxy.llama import Llama, ServerError
@@ -22,6 +23,8 @@ class OwnPrefill:
         self._held = -1
         self._unsent: list[bytes] = []
         self._sending: asyncio.Task[None] | None = None
+        self._is_accepted = asyncio.Event()
+        self._may_open_at = clock.now() + EARLY_HEADERS_S
         self.llama: Llama | None = None
 
     def count(self, tokens: int, seconds: float) -> None:
@@ -43,8 +46,9 @@ class OwnPrefill:
                 self._sending = asyncio.create_task(self._send())
 
     async def flush(self) -> None:
-        """Before the server's own events."""
+        """Once the server has accepted the request, and before its own events."""
         if self._sending is not None:
+            self._is_accepted.set()
             await self._sending
 
     def stop(self) -> None:
@@ -87,6 +91,8 @@ class OwnPrefill:
         downstream, origin = self._incoming.downstream, self._incoming.request.headers.get("Origin")
         with contextlib.suppress(ClientGone, ServerError):
             if not downstream.is_open:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._is_accepted.wait(), self._may_open_at - clock.now())
                 headers = await self.llama.cors_headers(origin) if self.llama else {}
                 await downstream.open(200, headers | {"Content-Type": "text/event-stream"})
             while self._unsent:

@@ -26,7 +26,7 @@ from proxy.upstream import Upstream
 
 _Reply = tuple[int, Mapping[str, str], bytes]
 _TAKES_SLOTS = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?|audio/transcriptions|systemone)")
-_LOADS_NO_MODEL = ("/", "/models", "/v1/models", "/models/unload", "/models/sse", "/health")
+_IS_THE_ROUTERS_OWN = re.compile(r"/|(/v1)?/(health|models.*)")
 _SLOT_ACTION = re.compile(r"/slots/.*", re.DOTALL)
 _SLOT_ID = re.compile(r"/slots/(\d{1,6})")
 
@@ -64,8 +64,7 @@ async def pass_through(
         await downstream.send(*await _on_upstreams(request, body, upstreams, model, turn))
     else:
         upstream = fleet.any_for(model)
-        loads_model = request.query.get("autoload") not in ("false", "0") and path not in _LOADS_NO_MODEL
-        async with upstream.keeping_loaded(model if loads_model else ""):
+        async with upstream.keeping_loaded("" if _IS_THE_ROUTERS_OWN.fullmatch(path) else model, request.query):
             await relay(request, body, upstream, downstream)
     await downstream.end()
 
@@ -93,7 +92,7 @@ async def _on_upstreams(
     for upstream in upstreams:
         turn = replace(wanted, waits_for=[])
         try:
-            async with upstream.keeping_loaded(model):
+            async with upstream.keeping_loaded(model, request.query):
                 if (station := await upstream.station(model, request.query)) is None:
                     reply = await _fetch(request, body, upstream)
                 else:

@@ -108,8 +108,16 @@ class Recordings:
 
     def look_up(self, owner: str, names: list[str]) -> list[Json]:
         """A name also matches its variants for each model, `NAME::MODEL`."""
-        own = [(name, recording) for (key, name), recording in self._all.items() if key == owner]
-        return [r.describe(name) for asked in names for name, r in own if f"{name}::".startswith(f"{asked}::")]
+        asked = set(names)
+        own = ((name, recording) for (key, name), recording in self._all.items() if key == owner)
+        return [recording.describe(name) for name, recording in own if asked & {name, name.partition("::")[0]}]
+
+    def forget_oldest(self) -> bool:
+        """Of the finished ones, to make room. False if there is none."""
+        for key in self._expiries:
+            self.forget(*key)
+            return True
+        return False
 
     def add(self, owner: str, name: str, recording: Recording) -> None:
         """Call from the task that writes it."""

@@ -1,10 +1,12 @@
 """What the file of an empty slot says about the server's cache."""
 
+import itertools
 import struct
 from dataclasses import dataclass
 
 _MAGIC = b"qsgg"
 _VERSIONS = (2, 4)
+_HEADER_BYTES = (12, 28)  # of each version, with no tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +27,13 @@ def read_layout(data: bytes) -> CacheLayout | None:
         return None
     rest = data[end:]
     return CacheLayout(streams, True if rest == data[start:end] else None if rest else False)
+
+
+def layout_of_size(size_bytes: int, slot_count: int) -> CacheLayout | None:
+    """For a file that the proxy cannot see. None unless just one layout gives that size."""
+    fitting = [
+        CacheLayout(streams, caches == 2)
+        for header, streams, caches in itertools.product(_HEADER_BYTES, {1, slot_count}, (1, 2))
+        if header + caches * (4 + 4 * streams) == size_bytes
+    ]
+    return fitting[0] if len(fitting) == 1 else None

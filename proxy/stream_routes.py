@@ -12,6 +12,7 @@ from proxy.llama import ServerError
 from proxy.resumable import Recordings
 
 LOOKUP = "/v1/streams/lookup"
+_MAX_LOOKUP_BYTES = 2**20
 _STREAM = re.compile(r"/v1/stream(?:/(?P<name>.+))?")  # b9864 has the name in the path
 
 
@@ -22,7 +23,7 @@ class _Lookup(msgspec.Struct):
 async def serve(request: web.BaseRequest, body: bytes, fleet: Fleet, kept: Recordings, reply: Downstream) -> bool:
     """False if the request is the server's to answer. Only the key that began a stream finds it."""
     owner = fleet.owner_of(request.headers)
-    if request.method == "POST" and request.path == LOOKUP:
+    if request.method == "POST" and request.path == LOOKUP and len(body) <= _MAX_LOOKUP_BYTES:
         try:
             found = kept.look_up(owner, msgspec.json.decode(body, type=_Lookup).conversation_ids)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):

@@ -98,24 +98,26 @@ class Upstream:
         return None
 
     @contextlib.asynccontextmanager
-    async def arriving(self, turn: Turn, model: str) -> AsyncIterator[None]:
+    async def arriving(self, turn: Turn, model: str, query: Mapping[str, str]) -> AsyncIterator[None]:
         """Until it has a slot, a request counts towards this server's load through `arrivals`."""
         self.arrivals[turn] = None
         try:
-            async with self.keeping_loaded(model):
+            async with self.keeping_loaded(model, query):
                 yield
         finally:
             self.arrived(turn)
 
     @contextlib.asynccontextmanager
-    async def keeping_loaded(self, model: str) -> AsyncIterator[None]:
+    async def keeping_loaded(self, model: str, query: Mapping[str, str]) -> AsyncIterator[None]:
         """Waits until a router has room for the model. Nothing that the proxy sends unloads it inside the block."""
         limit = self.props.get("max_instances") if self.props and self.find_model(model) else None
         if not isinstance(limit, int) or limit <= 0 or (key := self.station_key(model)) is None:
             yield
             return
-        async with self._gate.using(key, limit):
-            if key not in self.stations:
+        assert self.props is not None
+        loads = query["autoload"] in ("true", "1") if query.get("autoload") else self.props.get("models_autoload", True)
+        async with self._gate.using(key, limit, waits=loads):
+            if loads and key not in self.stations:
                 # The router unloads the idle model whose last POST is oldest. One between two calls looks idle too.
                 for other in self._gate.in_use & self.stations.keys():
                     with contextlib.suppress(ServerError):

@@ -66,3 +66,14 @@ def test_a_gateway_that_fails_the_key_check_opens_nothing(rig, status, anonymous
         assert proxy.post(CHAT, talk("a", 5).body(), headers=key("wrong")).status_code == status
         statuses = [proxy.get("/usher/status", headers=each).status_code for each in ({}, key("wrong"), key("good"))]
         assert statuses == [401, 401, 200]
+
+
+def test_a_gateway_that_forbids_all_but_the_openai_routes_is_only_relayed(rig):
+    async def gateway(call):
+        return None if call.target.startswith("/v1/") else web.Response(status=403)
+
+    with Tap(rig.server("dense")) as tap:
+        tap.hook = gateway
+        proxy = rig.proxy(tap)
+        assert proxy.post(CHAT, talk("a", 5).body()).ok
+        assert proxy.get("/usher/status").status_code == 401

@@ -53,7 +53,7 @@ def test_swapping_a_large_context_is_slow(rig, build):
 def test_the_recommended_flags_on_a_divided_pool_are_clean(rig):
     report = examine(rig.server("dense", "-c", 1024, "-np", 2, *rig.recommended))
     assert set(report.found) == on(rig)
-    assert not report.not_checked
+    assert set(report.not_checked) == {"slow-cache-update"}  # the context is too small to time one
     [left] = rig.slot_dir.iterdir()
     assert left.name == "usher-doctor.bin"
     assert left.stat().st_size < 10_000

@@ -5,6 +5,7 @@ import re
 import orjson
 import psutil
 import pytest
+import requests
 
 from tests.rig.models import POISON, model_path
 from tests.rig.talk import CHAT, Stream, assert_same_as_cold, data_events, eventually, talk, together, words
@@ -162,3 +163,45 @@ def test_one_prompts_nan_gives_no_other_client_garbage(rig, culprit_streams, rep
     assert all("non_finite_logits" in text for text in culprits)
     assert [text for text in texts if not re.fullmatch("[A-Za-z ]+", text)] == []  # a sound model says only words
     assert_same_as_cold(server, "dense", talk("bystander 0", 100).send(proxy))
+
+
+@pytest.mark.parametrize("options", [{"n": 2}, {"stop": ["."]}], ids=["two-choices", "stop-word"])
+def test_nan_from_a_neighbour_is_caught_in_any_kind_of_reply(rig, options):
+    _, proxy = rig.pair("nan", "-c", "4096")
+
+    def culprit():
+        eventually(lambda: any(slot["is_processing"] for slot in proxy.get("/slots").json()))
+        return proxy.post(CHAT, talk("culprit", 50).say(POISON).body(max_tokens=100))
+
+    body = talk("bystander", 100).body(max_tokens=300, ignore_eos=True, **options)
+    reply, _ = together(lambda: proxy.post(CHAT, body).json(), culprit)
+    assert {choice["finish_reason"] for choice in reply["choices"]} == {"length"}
+    assert not any("." in choice["message"]["content"] for choice in reply["choices"])
+
+
+@pytest.mark.extended
+def test_an_honest_run_survives_neighbours_that_are_refused_or_leave(rig):
+    _, proxy = rig.pair("dense")
+    stream = Stream(proxy, talk("a", 20), grammar='root ::= "x = " "0"{700}', ignore_eos=False).read(1)
+    assert proxy.post(CHAT, talk("refused", 20).body(grammar="root :")).status_code == 400
+    with pytest.raises(requests.Timeout):
+        proxy.post(CHAT, talk("leaves", 900).body(max_tokens=500, ignore_eos=True), timeout=0.4)
+    assert stream.read().text.endswith("0" * 700) and not proxy.events("non-finite logits")
+
+
+def test_a_doubtful_reply_waits_only_for_the_neighbours_that_it_had(rig):
+    _, proxy = rig.pair("dense")
+    served, is_done = [], []
+
+    def neighbour(name):
+        while not is_done and len(served) < 20:
+            served.append(talk(name, 20).send(proxy, max_tokens=60 + 17 * len(name), ignore_eos=True))
+
+    def doubtful():
+        eventually(lambda: served)
+        before = len(served)
+        assert talk("short", 5).send(proxy, max_tokens=1, grammar='root ::= "."').text == "."
+        is_done.append(len(served) - before)
+
+    together(doubtful, lambda: neighbour("a"), lambda: neighbour("bb"))
+    assert is_done[0] <= 5

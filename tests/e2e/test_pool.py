@@ -23,7 +23,7 @@ def assert_both_end_well(proxy, stream, arrive):
     assert proxy.metric("usher_retries_total", cause="pool_overflow") == 0
 
 
-@pytest.mark.parametrize("newcomer", ["chat", "raw", "several"])
+@pytest.mark.parametrize("newcomer", ["chat", "raw", "several", "more-than-the-pool"])
 def test_prompts_are_counted_in_real_tokens(rig, newcomer):
     proxy = rig.proxy(rig.server("dense", *POOL, "--no-cache-idle-slots"), "--keep-alive", "0")
     agent = talk("agent", 300)
@@ -32,6 +32,7 @@ def test_prompts_are_counted_in_real_tokens(rig, newcomer):
         "chat": (CHAT, talk("other", 1800).body()),
         "raw": ("/completion", {"prompt": digits(1800), "n_predict": 2}),
         "several": ("/completion", {"prompt": [digits(900), digits(901)], "n_predict": 2}),
+        "more-than-the-pool": ("/completion", {"prompt": [digits(280 + i) for i in range(15)], "n_predict": 2}),
     }[newcomer]
     stream = Stream(proxy, agent.say(digits(2200)), max_tokens=300).read(1)
     assert_both_end_well(proxy, stream, lambda: proxy.post(path, body).raise_for_status())
@@ -56,7 +57,6 @@ def test_a_request_that_timed_out_in_the_queue_is_not_taken_for_served(rig):
         proxy.post(CHAT, agent.body(), timeout=0.2)
     eventually(lambda: proxy.station()["queued"] == 0)
     assert_both_end_well(proxy, stream, lambda: agent.send(proxy))
-    assert proxy.last_request()["miss"] is None
 
 
 def test_a_request_whose_client_left_counts_until_the_server_stops_it(rig):

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.rig.models import model_path
-from tests.rig.talk import CHAT, eventually, talk, together
+from tests.rig.talk import CHAT, Stream, eventually, talk, together
 
 
 def test_a_router_has_slots_and_snapshots_per_model(rig):
@@ -80,3 +80,9 @@ def test_a_server_that_wakes_slowly_is_waited_for(rig):
         *texts, _ = together(lambda: ask_after(0), lambda: ask_after(13), lambda: (time.sleep(28), file.close()))
     assert texts == [expected] * 2
     assert max(line["duration_s"] for line in proxy.events("request")) > 25
+
+
+def test_a_request_that_cannot_load_a_model_does_not_wait_for_room(rig):
+    _, proxy = rig.router({"a": "dense", "b": "dense"}, "--models-max", 1)
+    with Stream(proxy, talk("a", 20, model="a")).read(1):
+        assert proxy.post(f"{CHAT}?autoload=false", talk("b", 5, model="b").body(), timeout=10).status_code == 400

@@ -161,3 +161,33 @@ def test_a_window_that_another_slot_may_have_overwritten_is_not_rolled_back_into
     # Without saving, b9222 cannot show that it clears the other slot.
     assert answers[-1].timings["cache_n"] > 500 or (rig.build == "b9222" and not saves)
     assert_same_as_cold(server, "swa", *answers)
+
+
+def test_a_full_pool_does_not_cost_the_stored_snapshots(rig):
+    server, proxy = rig.pair("dense", "-c", "2048")
+    agent = talk("agent", 900)
+    agent.send(proxy)
+    proxy.stop()
+    server.post("/completion", {"prompt": words(1900, "fills"), "n_predict": 0, "id_slot": 3})
+    proxy.start()
+    assert agent.say("next").send(proxy).timings["prompt_n"] < 50
+
+
+def test_making_a_reference_costs_no_reply(rig):
+    server, proxy = rig.pair("dense", "-np", "1")
+    agent = talk("agent", 100)
+    for size in (400, 20):
+        reply = agent.send(proxy, max_tokens=100, ignore_eos=True, grammar='root ::= "1" [ a-zA-Z]*')
+        saves = proxy.metric("usher_transfers_total", action="save")
+        agent.messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": words(size, 0)}]
+    eventually(lambda: proxy.metric("usher_transfers_total", action="save") > saves and proxy.slot_states() == ["warm"])
+    assert agent.cost(proxy, server)[1] < 50
+
+
+def test_a_dense_model_whose_file_the_proxy_cannot_read_keeps_its_ram_cache(rig):
+    (link := rig.folder / "model.gguf").symlink_to(model_path("dense"))
+    server = rig.server(None, "-m", link, "-np", "1", *rig.recommended)
+    link.unlink()
+    proxy = rig.proxy(server)
+    replies = [proxy.post("/completion", {"prompt": words(300, name), "n_predict": 2}).json() for name in "abab"]
+    assert all(reply["timings"]["cache_n"] > 290 for reply in replies[2:]) or rig.build == "b9222"

@@ -117,6 +117,8 @@ def test_a_hang_up_ends_the_reply_on_a_build_that_cannot_resume(rig):
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/responses"])
 def test_the_proxys_prefill_shows_as_progress(rig, path):
+    if (rig.build, path) == ("b9222", "/v1/responses"):
+        pytest.skip("this build reports no progress there")
     server, proxy = rig.pair("hybrid", "-b", "256", "-ub", "256")
     body = talk("agent", 1200).body(stream=True) if path == CHAT else responses_body(words(1200, 0), "task", 0)
     ours, theirs = (
@@ -158,3 +160,16 @@ def test_what_the_proxy_prefilled_is_not_reported_as_cached(rig, stream):
     assert usage["input_tokens"] - usage["input_tokens_details"]["cached_tokens"] == pytest.approx(prefilled, abs=2)
     prefilled, usage = field("/v1/messages", messages_body(words(600, 2), "task", 0), "usage")
     assert usage["input_tokens"] == pytest.approx(prefilled, abs=2) and usage["cache_read_input_tokens"] < 16
+
+
+def test_progress_does_not_turn_a_quick_refusal_into_a_200(rig):
+    _, proxy = rig.pair("dense")
+    assert proxy.post(CHAT, talk("a", 100).body(stream=True, return_progress=True, grammar="root :")).status_code == 400
+    assert proxy.last_request()["steps"][0].startswith("prefill")
+
+
+def test_finished_streams_give_way_to_new_requests(rig):
+    _, proxy = rig.pair("dense", proxy_flags=["--max-buffered", "100kB"])
+    for number in range(4):
+        Page(rig, proxy, f"chat::{number}").send(talk("a", 5), max_tokens=150).getresponse().read()
+    assert talk("b", 5).send(proxy, padding="x" * 50_000).text
