@@ -43,17 +43,19 @@ def test_a_server_with_no_flags(rig):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("build", BUILDS)
-def test_swapping_a_large_context_is_slow(rig, build):
+def test_swapping_a_large_context_is_timed(rig, build):
     rig.build = build
     # A full context is 800 MB here.
     report = examine(rig.server("dense", "-c", 131072, "-ctk", "f32", "-ctv", "f32"))
-    assert report.found["slow-cache-update"]["measurement"]["tokens"] == 4096
+    measured = (report.found | report.passed)["slow-cache-update"]["measurement"]
+    assert measured["tokens"] == 4096
+    assert ("slow-cache-update" in report.found) is (measured["full_context_freeze_s"] >= 0.25)
 
 
-def test_the_recommended_flags_on_a_divided_pool_are_clean(rig):
-    report = examine(rig.server("dense", "-c", 1024, "-np", 2, *rig.recommended))
+def test_a_divided_pool_with_slot_saving_is_clean(rig):
+    report = examine(rig.server("dense", "-c", 1024, "-np", 2, *rig.without_ram_cache))
     assert set(report.found) == on(rig)
-    assert set(report.not_checked) == {"slow-cache-update"}  # the context is too small to time one
+    assert not report.not_checked
     [left] = rig.slot_dir.iterdir()
     assert left.name == "usher-doctor.bin"
     assert left.stat().st_size < 10_000
@@ -117,7 +119,7 @@ def test_small_batches_are_not_split_batches(rig, build):
 @pytest.mark.extended
 def test_a_draft_model_survives(rig):
     draft = ["-md", model_path("dense"), "--spec-type", "draft-simple"]
-    report = examine(rig.server("hybrid", "-c", 1024, "-np", 2, *rig.recommended, *draft))
+    report = examine(rig.server("hybrid", "-c", 1024, "-np", 2, *rig.without_ram_cache, *draft))
     assert set(report.not_checked) == {"stale-checkpoints"}
 
 

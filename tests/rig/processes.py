@@ -84,6 +84,10 @@ class Rig:
     def recommended(self):
         return as_words(recommended_flags(ServerSettings(), str(self.slot_dir)))
 
+    @property
+    def without_ram_cache(self):
+        return ["--cache-ram", "0", "--slot-save-path", str(self.slot_dir)]
+
     def server_command(self, model, *flags):
         context = [] if "-c" in flags else ["-c", "32768"]
         choice = ["-m", model_path(model)] if model else []
