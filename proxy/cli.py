@@ -6,7 +6,7 @@ import click
 
 # Loaded on demand, so that `serve` starts without the other commands' imports.
 _COMMANDS = {
-    "serve": "proxy.serve",
+    "serve": "proxy.commands.serve.command",
     "connect": "proxy.commands.connect",
     "status": "proxy.commands.status",
     "doctor": "proxy.commands.doctor.command",

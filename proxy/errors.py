@@ -1,10 +1,6 @@
-"""Errors that the proxy itself answers with, and the reasons to try a request again."""
+"""Errors that the proxy itself answers with."""
 
 from enum import StrEnum
-
-import orjson
-
-from proxy.llama import Refused
 
 RETRY_AFTER_S = 2  # Claude Code exits on a long one
 
@@ -45,33 +41,6 @@ class ProxyError(Exception):
     @property
     def headers(self) -> dict[str, str]:
         return {"Retry-After": str(RETRY_AFTER_S)} if self.status in (429, 503) else {}
-
-
-class StationClosed(ProxyError):
-    """What was known about the server no longer holds. A request that has sent nothing can start again."""
-
-
-class Displaced(Exception):
-    """The lease lost its slot, or needs room first. Its turn goes back to the head of the queue."""
-
-
-class PoolOverflow(Exception):
-    """The shared context pool was full, and the server dropped every running request."""
-
-    MESSAGE = "Context size has been exceeded"
-
-    @classmethod
-    def as_refusal(cls) -> Refused:
-        body = {"error": {"code": 500, "message": f"{cls.MESSAGE}.", "type": "server_error"}}
-        return Refused(500, orjson.dumps(body), {"Content-Type": "application/json"})
-
-
-class NonFinite(Exception):
-    """A probe has confirmed non-finite logits."""
-
-
-class FalseAlarm(Exception):
-    """A reply was stopped, unsent, for a probe that found nothing wrong."""
 
 
 class ClientGone(Exception):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from policies.profiles import Profile
-from policies.server_settings import ServerSettings
+from policies.flags.settings import ServerSettings
+from policies.prompts.profiles import Profile
 
 
 @dataclass(frozen=True, slots=True)

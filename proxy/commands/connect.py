@@ -11,8 +11,8 @@ from typing import Any
 import click
 from yarl import URL
 
-from proxy import options
-from proxy.llama import Json, Llama, Refused, Unreachable, bearer, open_session
+from proxy.commands import options
+from proxy.llama.client import Json, Llama, Refused, Unreachable, bearer, open_session
 
 _ANSWER_S = 20
 _LOAD_S = 900

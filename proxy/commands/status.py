@@ -16,8 +16,9 @@ from rich.table import Column, Table
 from rich.text import Text
 from rich.tree import Tree
 
-from proxy import options, sse
-from proxy.llama import Json, bearer
+from proxy.commands import options
+from proxy.llama import sse
+from proxy.llama.client import Json, bearer
 
 _TIMEOUT_S = 10
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")

@@ -9,10 +9,11 @@ import aiohttp
 import orjson
 from aiohttp import web
 
-from proxy import dialects, sse
 from proxy.addresses import free_port
-from proxy.dialects.base import Reply
 from proxy.headers import for_upstream
+from proxy.http import dialects
+from proxy.http.dialects.base import Reply
+from proxy.llama import sse
 
 REPLY_TOKENS = 8
 LIMITS = {"/v1/chat/completions": "max_tokens", "/v1/messages": "max_tokens", "/v1/responses": "max_output_tokens"}

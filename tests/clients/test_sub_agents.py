@@ -3,8 +3,8 @@
 import orjson
 import pytest
 
-from proxy import sse
 from proxy.commands.bench.meter import trie_size
+from proxy.llama import sse
 from tests.clients.shim import data_of, stream_of
 
 TASKS = ("Find the Python files in this project.", "Find the Markdown files in this project.")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from proxy.addresses import free_port
 from proxy.commands.bench.workloads import restart
-from proxy.llama import bearer
-from proxy.serve import serve
+from proxy.commands.serve.command import serve
+from proxy.llama.client import bearer
 from tests.deploy.tools import ROOT, wait_until
 from tests.rig.builds import server_path
 from tests.rig.models import model_path

@@ -6,7 +6,7 @@ from tests.differential.session import run
 
 pytestmark = pytest.mark.extended
 ROUNDS = 13  # each mishap once
-WITHOUT_WINDOW_GUARD = "from policies.traits import Traits; Traits.may_keep_whole_window = False"
+WITHOUT_WINDOW_GUARD = "from policies.cache.capabilities import Capabilities as C; C.may_keep_whole_window = False"
 
 
 @pytest.fixture

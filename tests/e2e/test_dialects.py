@@ -6,8 +6,8 @@ import orjson
 import pytest
 from aiohttp import web
 
-from proxy import dialects
 from proxy.commands.bench.meter import trie_size
+from proxy.http import dialects
 from tests.rig.talk import CHAT, Stream, eventually, talk, together, tool, words
 from tests.rig.tap import Tap
 

@@ -8,7 +8,7 @@ from proxy.commands.doctor.checks import slots
 from proxy.commands.doctor.checkup import CHECKS
 from proxy.commands.doctor.patient import admit
 from proxy.commands.doctor.report import Inconclusive, Report
-from proxy.llama import Llama, open_session
+from proxy.llama.client import Llama, open_session
 from tests.rig.builds import BUILDS
 from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.models import model_path

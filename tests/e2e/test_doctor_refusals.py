@@ -10,7 +10,7 @@ from proxy.addresses import free_port
 from proxy.commands.doctor.patient import admit
 from proxy.commands.doctor.report import DoctorError
 from proxy.commands.local.service import Service
-from proxy.llama import Llama, open_session
+from proxy.llama.client import Llama, open_session
 from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.models import model_path
 from tests.rig.processes import Server

@@ -6,7 +6,7 @@ import stat
 import orjson
 import pytest
 
-from proxy.store import MAX_UNSEEN_FILES
+from policies.cache.catalog import MAX_UNSEEN_FILES
 from tests.rig.models import model_path
 from tests.rig.talk import assert_same_as_cold, eventually, talk, words
 from tests.rig.tap import Tap

@@ -3,7 +3,8 @@
 import pytest
 import requests
 
-from proxy.state_file import CacheLayout, read_layout
+from policies.calls import CacheLayout
+from proxy.llama.state_file import read_layout
 from tests.rig.talk import data_events
 
 TOKENS = list(range(1000, 1700))

@@ -13,7 +13,7 @@ import orjson
 import uvloop
 from aiohttp import web
 
-from proxy import sse
+from proxy.llama import sse
 
 
 def reply(body, status=200):

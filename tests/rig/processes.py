@@ -9,8 +9,8 @@ import orjson
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from policies.server_flags import as_words, recommended_flags
-from policies.server_settings import ServerSettings
+from policies.flags.recommended import as_words, recommended_flags
+from policies.flags.settings import ServerSettings
 from proxy.addresses import free_port
 from proxy.commands.local.service import Service
 from tests.rig.builds import server_path

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 
-from proxy import sse
 from proxy.addresses import free_port
 from proxy.headers import for_client, for_upstream
+from proxy.llama import sse
 
 
 @dataclass

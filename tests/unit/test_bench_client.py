@@ -3,10 +3,10 @@
 import pytest
 from aiohttp import web
 
-from proxy import sse
 from proxy.commands.bench.client import Client, open_session
 from proxy.commands.bench.workloads import long_history, prefill_beside_stream
-from proxy.llama import Llama
+from proxy.llama import sse
+from proxy.llama.client import Llama
 
 KEEP_ALIVES = b": ping\n\n" + sse.encode({"choices": [{"delta": {}}]})
 TOKEN = sse.encode({"choices": [{"delta": {"content": "a"}}]})

@@ -1,9 +1,10 @@
 import pytest
 from multidict import CIMultiDict
 
-from policies.conversations import ChangeKind, Conversations, Role
-from policies.profiles import built_in_profiles, parse_profile, profile_for, read_hints
-from policies.prompts import chat_prompt
+from policies.conversations.registry import ChangeKind, Conversations
+from policies.prompts.fingerprint import chat_fingerprint
+from policies.prompts.profiles import built_in_profiles, parse_profile, profile_for, read_hints
+from policies.views import Role
 
 PROFILES = built_in_profiles()
 TOOLS = [{"type": "function", "function": {"name": "task"}}]
@@ -23,9 +24,9 @@ class Registry:
         headers = CIMultiDict(headers)
         hints = read_hints(profile_for(headers, self.profiles), headers, body)
         task = str(body["messages"][-1]["content"])
-        found, self.change = self.conversations.recognise(owner, chat_prompt(body).outline, hints, task, self.now)
+        found, self.change = self.conversations.recognise(owner, chat_fingerprint(body), hints, task, self.now)
         found.is_running, found.turns = not ends, found.turns + 1
-        found.sent = found.outline
+        found.sent = found.fingerprint
         return found
 
 

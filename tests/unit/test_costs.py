@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policies.costs import Costs
-from policies.tokens import common_prefix, pack
+from policies.cache.costs import Costs
+from policies.prompts.tokens import common_prefix, pack
 
 
 def costs_of_a_gpu():

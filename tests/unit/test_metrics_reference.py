@@ -7,10 +7,8 @@ import pytest
 import yaml
 from prometheus_client.metrics import MetricWrapperBase
 
-from policies.misses import Cause
-from policies.turns import Reason
-from proxy import metrics
-from proxy.reporting import SLOT_STATES
+from policies.views import Cause, Reason, SlotState
+from proxy.telemetry import metrics
 
 ROOT = Path(__file__).parents[2]
 METRICS = {each for each in vars(metrics).values() if isinstance(each, MetricWrapperBase)}
@@ -46,7 +44,7 @@ def test_every_alert_is_described():
 
 
 @pytest.mark.parametrize(
-    ("heading", "values"), [("Cache misses", Cause), ("Placement reasons", Reason), ("Slot states", SLOT_STATES)]
+    ("heading", "values"), [("Cache misses", Cause), ("Placement reasons", Reason), ("Slot states", SlotState)]
 )
 def test_the_status_guide_explains_every_value(heading, values):
     assert sorted(names(row[0])[0] for row in rows("status.md", heading)) == sorted(values)

@@ -3,10 +3,10 @@ import codecs
 import pytest
 from click.testing import CliRunner
 
-from policies.profiles import parse_profile
+from policies.prompts.profiles import parse_profile
 from proxy.addresses import listen_address, upstream_url
-from proxy.options import size_in_bytes
-from proxy.serve import serve
+from proxy.commands.options import size_in_bytes
+from proxy.commands.serve.command import serve
 
 PROFILE = '# für mich\nname = "mine"\nuser_agent = ["my-agent"]\n'
 

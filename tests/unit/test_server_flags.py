@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from policies.server_flags import as_words, recommended_flags
-from policies.server_settings import ServerSettings
+from policies.flags.recommended import as_words, recommended_flags
+from policies.flags.settings import ServerSettings
 
 IDLE, SAVE = ["--no-cache-idle-slots"], ["--slot-save-path", "DIR"]
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -3,7 +3,7 @@ from itertools import combinations, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy import sse
+from proxy.llama import sse
 
 EVENTS = [b'data: {"a":"\xc3\xa9"}\n\n', b":\n\n", b"event: x\r\ndata: 1\r\ndata: 2\r\n\r\n", b"data: [DONE]\n\n"]
 

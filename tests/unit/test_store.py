@@ -3,9 +3,9 @@
 import os
 import sqlite3
 
-from policies.snapshots import Reference
-from proxy.index import FILE_NAME
-from proxy.store import Shelf, Store
+from policies.records import Reference, StoredModel
+from proxy.storage.index import FILE_NAME
+from proxy.storage.store import Store
 
 FORMAT_1 = """
 CREATE TABLE models (namespace TEXT PRIMARY KEY, identity TEXT NOT NULL, canary BLOB NOT NULL);
@@ -42,9 +42,8 @@ def write_index(folder, script):
 
 
 async def opened(folder):
-    store = Store(folder, 1000)
-    await store.open()
-    return store
+    store = Store(folder)
+    return store, await store.open()
 
 
 async def test_format_1_opens_and_a_save_cut_by_a_crash_is_removed(tmp_path):
@@ -52,10 +51,10 @@ async def test_format_1_opens_and_a_save_cut_by_a_crash_is_removed(tmp_path):
     for name in ("usher-a.bin", "usher-unfinished.bin"):
         (tmp_path / name).write_text("state")
         os.utime(tmp_path / name, ns=(10**9, 10**9))
-    store = await opened(tmp_path)
-    assert await store.namespaces("identity", {7: -1.51, 9: -2.0}, "--rope-scale 2") == [("space", True)]
-    assert await store.namespaces("identity", {7: -1.0, 9: -2.0}, None) == []
-    (snapshot,) = store.catalog.in_scope("space//")
+    store, found = await opened(tmp_path)
+    assert found.models == (StoredModel("space", "identity", {7: -1.5, 9: -2.0}, None, predates_references=True),)
+    (snapshot,) = found.snapshots
+    assert snapshot.scope == "space//"
     assert (snapshot.tokens.tolist(), snapshot.kind, snapshot.held_tokens) == ([1, 256], "shared", 2)
     await store.close()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["usher-a.bin", FILE_NAME]
@@ -65,25 +64,25 @@ async def test_format_2_opens_with_its_settings_and_its_reference(tmp_path):
     write_index(tmp_path, FORMAT_2)
     (tmp_path / "usher-a.bin").write_text("state")
     os.utime(tmp_path / "usher-a.bin", ns=(10**9, 10**9))
-    store = await opened(tmp_path)
-    found = [await store.namespaces("identity", {7: -1.5}, settings) for settings in ("--rope-scale 2", None, "")]
-    assert found == [[("space", False)], [("space", False)], []]
-    assert [snapshot.reference for snapshot in store.catalog.all()] == [Reference(4, {7: -0.5})]
+    store, found = await opened(tmp_path)
+    assert found.models == (StoredModel("space", "identity", {7: -1.5}, "--rope-scale 2"),)
+    assert [snapshot.reference for snapshot in found.snapshots] == [Reference(4, {7: -0.5})]
     await store.close()
 
 
 async def test_a_newer_format_is_left_as_it_is(tmp_path):
     write_index(tmp_path, "CREATE TABLE future (x); PRAGMA user_version = 99;")
     before = (tmp_path / FILE_NAME).read_bytes()
-    store = await opened(tmp_path)
-    assert not store.is_persistent and await store.reserve(Shelf("usher-x-", is_visible=True), 10)
+    store, found = await opened(tmp_path)
+    assert not found.is_persistent
+    await store.begin("usher-x.bin")
     await store.close()
     assert (tmp_path / FILE_NAME).read_bytes() == before
 
 
 async def test_a_damaged_index_is_set_aside_and_a_second_proxy_is_kept_out(tmp_path):
     (tmp_path / FILE_NAME).write_text("not a database" * 100)
-    first, second = await opened(tmp_path), await opened(tmp_path)
+    (first, _), (second, _) = await opened(tmp_path), await opened(tmp_path)
     assert (first.is_persistent, second.is_persistent) == (True, False)
     assert (tmp_path / "usher-index.damaged").read_text().startswith("not a database")
     await first.close()

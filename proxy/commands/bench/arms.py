@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from policies.server_flags import as_words
+from policies.flags.recommended import as_words
 from proxy.addresses import free_port
 from proxy.commands.local.service import Service, ServiceError
-from proxy.llama import ServerError
-from proxy.server_command import ServerCommand
+from proxy.llama.client import ServerError
+from proxy.llama.server_command import ServerCommand
 
 
 @dataclass(frozen=True)

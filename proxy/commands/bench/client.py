@@ -9,9 +9,9 @@ from itertools import pairwise
 import aiohttp
 import orjson
 
-from proxy import sse
 from proxy.commands.bench.script import Beside, InOrder, Step, Together, Turn
-from proxy.llama import Json, Llama, Refused, ServerError
+from proxy.llama import sse
+from proxy.llama.client import Json, Llama, Refused, ServerError
 
 _TOKENS_BEFORE_INTERRUPTING = 4
 

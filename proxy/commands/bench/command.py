@@ -13,7 +13,7 @@ from proxy.commands.bench.compare import Trial, compare, orderly_exit
 from proxy.commands.bench.meter import BenchError
 from proxy.commands.bench.survey import Survey, survey
 from proxy.commands.bench.workloads import NAMES, fresh_salt, standard
-from proxy.options import URL
+from proxy.commands.options import URL
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

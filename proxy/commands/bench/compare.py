@@ -16,7 +16,7 @@ from proxy.commands.bench.measure import Result, percentile, run_workload
 from proxy.commands.bench.meter import BenchError
 from proxy.commands.bench.script import Workload
 from proxy.commands.local.service import ServiceError
-from proxy.llama import ServerError
+from proxy.llama.client import ServerError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from proxy.commands.bench.client import Client, Reply, open_session
 from proxy.commands.bench.meter import BenchError, Counters, read_counters, tokenized_prompts, trie_size
 from proxy.commands.bench.script import Workload
-from proxy.llama import Llama, bearer
+from proxy.llama.client import Llama, bearer
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from proxy.commands.bench.script import Turn
-from proxy.llama import Llama, Refused
+from proxy.llama.client import Llama, Refused
 
 
 class BenchError(Exception):

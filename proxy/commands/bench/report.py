@@ -14,7 +14,7 @@ from rich.table import Table
 
 from proxy.commands.bench.compare import Row
 from proxy.commands.bench.meter import BenchError
-from proxy.llama import Json
+from proxy.llama.client import Json
 
 _FIGURES = ("Tokens\nprefilled", "Over\nfloor", "Decode\ncalls", "p95 first\ntoken", "Worst\ngap", "Total")
 FLOOR_NOTE = "The floor is the least that any cache could prefill: each distinct prefix once."

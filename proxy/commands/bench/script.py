@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from proxy.llama import Json
+from proxy.llama.client import Json
 
 
 @dataclass(frozen=True)

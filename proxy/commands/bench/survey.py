@@ -10,7 +10,7 @@ from proxy.commands.bench.client import open_session
 from proxy.commands.bench.meter import BenchError, read_counters, tokenized_prompts
 from proxy.commands.bench.script import Workload
 from proxy.commands.bench.workloads import fresh_salt, standard
-from proxy.llama import Llama, Refused, bearer
+from proxy.llama.client import Llama, Refused, bearer
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import orjson
 
 from proxy.commands.bench.script import Beside, InOrder, Step, Together, Turn, Workload
-from proxy.llama import Json
+from proxy.llama.client import Json
 
 # Each is one token in common vocabularies, so a count of words is a count of tokens.
 _WORDS = """

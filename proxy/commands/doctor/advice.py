@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from policies.server_flags import Flags, as_words, recommended_flags
-from policies.server_settings import ServerSettings
+from policies.flags.recommended import Flags, as_words, recommended_flags
+from policies.flags.settings import ServerSettings
 from proxy.commands.doctor.report import Report
-from proxy.llama import Json
-from proxy.server_command import ServerCommand
+from proxy.llama.client import Json
+from proxy.llama.server_command import ServerCommand
 
 _SAVE_FOLDER = "usher-slots"
 

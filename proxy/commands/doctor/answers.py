@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from proxy.commands.doctor.report import Inconclusive
-from proxy.llama import Json
+from proxy.llama.client import Json
 
 # Rounding moves unlikely tokens most, and they never decide an answer.
 _LIKELY = math.log(0.05)

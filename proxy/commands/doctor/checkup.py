@@ -8,7 +8,7 @@ from rich.progress import Progress
 from proxy.commands.doctor.checks import batches, logits, slots, snapshots, swaps
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Inconclusive, NotChecked, Outcome, Report
-from proxy.llama import Refused, Unreachable
+from proxy.llama.client import Refused, Unreachable
 
 # In order: later checks read earlier outcomes, and non-finite logits can spoil whatever follows them.
 CHECKS: dict[str, Callable[[Patient, Report], Awaitable[Outcome]]] = {

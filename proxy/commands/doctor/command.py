@@ -25,7 +25,7 @@ from proxy.commands.doctor.patient import SNAPSHOT, Patient, admit
 from proxy.commands.doctor.report import DoctorError, Report
 from proxy.commands.doctor.soak import Tally, soak
 from proxy.commands.doctor.soak_report import BASELINE, soak_report
-from proxy.llama import Json, Llama, bearer, open_session
+from proxy.llama.client import Json, Llama, bearer, open_session
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from proxy.commands.doctor.report import Report
-from proxy.llama import Json
+from proxy.llama.client import Json
 
 _STYLES = {"wrong-answers": "bold red", "slow": "bold yellow", "note": "bold cyan"}
 

@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Iterator
 
-from proxy import sse
+from proxy.llama import sse
 
 # The escape character as it is, and as syslog, `cat -v` and JSON write it.
 _COLOUR = re.compile(r"(?:\x1b|#033|\^\[|\\u001b|\\x1b)\[[0-9;]*[A-Za-z]")

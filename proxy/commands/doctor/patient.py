@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from policies.calls import Prefilled
 from proxy.commands.doctor.answers import Answer
 from proxy.commands.doctor.report import DoctorError, Inconclusive
-from proxy.llama import Json, Llama, Prefilled, Refused, ServerError, Unreachable
+from proxy.llama.client import Json, Llama, Refused, ServerError, Unreachable
 
 SNAPSHOT = "usher-doctor.bin"
 _ADMISSION_TIMEOUT_S = 60

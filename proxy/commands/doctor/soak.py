@@ -13,7 +13,7 @@ from proxy.commands.doctor.checks.snapshots import saving_obstacle
 from proxy.commands.doctor.checkup import STEP_TIMEOUT_S
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import DoctorError, Inconclusive
-from proxy.llama import Refused, ServerError, Unreachable
+from proxy.llama.client import Refused, ServerError, Unreachable
 
 _PREFIX_TOKENS, _TAIL_TOKENS = 80, 12  # older builds make no checkpoint below 64 tokens
 _SPLITS = (1, 3, 10, 43, 81)

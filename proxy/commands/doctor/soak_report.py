@@ -6,7 +6,7 @@ from dataclasses import asdict
 from proxy.commands.doctor.rates import chance_of_difference, confidence_interval
 from proxy.commands.doctor.report import Finding, NotChecked, Passed, Report
 from proxy.commands.doctor.soak import Tally
-from proxy.llama import Json
+from proxy.llama.client import Json
 
 BASELINE = "baseline"
 _FIX = (

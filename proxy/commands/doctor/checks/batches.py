@@ -2,7 +2,7 @@
 
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
-from proxy.llama import Json
+from proxy.llama.client import Json
 
 SPLIT_FIX = (
     "Upgrade to llama.cpp b11434 or later, and leave --checkpoint-min-step at its default. "

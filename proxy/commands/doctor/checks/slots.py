@@ -1,6 +1,6 @@
 """How many slots there are, whether an idle one keeps its prompt, and whether they share one pool."""
 
-from policies.server_flags import usual_flags
+from policies.flags.recommended import usual_flags
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
 

@@ -2,7 +2,7 @@
 
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
-from proxy.llama import Refused
+from proxy.llama.client import Refused
 
 _RESTORED_TOKENS = 256
 

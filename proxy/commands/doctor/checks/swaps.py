@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 from statistics import median
 
-from policies.server_flags import usual_flags
+from policies.calls import Prefilled
+from policies.flags.recommended import usual_flags
 from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
-from proxy.llama import Llama, Prefilled
+from proxy.llama.client import Llama
 
 SLOW_SWAP_S = 0.25
 SWAP_FIX = f"{usual_flags()}, and `usher serve` in front to keep each conversation in its slot."

@@ -1,0 +1,160 @@
+"""The saved slots: which one fits a prompt, what to call the next, and which to drop for room."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from policies.cache.tree import PrefixTree
+from policies.commands import Command, DeleteFile, KeepFile, KeepModel, Log
+from policies.prompts.tokens import Tokens
+from policies.records import NAME_PREFIX, Kind, Snapshot, StoredModel
+
+MAX_UNSEEN_FILES = 64  # per model, where the proxy cannot delete files
+_MAX_SNAPSHOTS = 1024
+_INTERVAL_HEAD_START_S = 3600  # an interval snapshot that nobody used counts as this much older
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    snapshot: Snapshot
+    reusable_tokens: int
+
+
+class SaveLocation:
+    """Where one server's files go."""
+
+    def __init__(self, label: str) -> None:
+        self.prefix = f"{NAME_PREFIX}{hashlib.sha256(label.encode()).hexdigest()[:8]}-"
+        self.is_visible = False  # its --slot-save-path is the proxy's --slot-dir
+        self.bytes_per_token = 0.0
+
+
+class Catalog:
+    def __init__(self, limit_bytes: int, run_id: str, out: list[Command]) -> None:
+        self.tree = PrefixTree()
+        self.snapshots: dict[str, Snapshot] = {}
+        self.models: dict[str, StoredModel] = {}
+        self.reading: Counter[str] = Counter()  # a file is not deleted while a restore of it runs
+        self.has_folder = self.is_persistent = False
+        self._limit_bytes, self._out = limit_bytes, out
+        self._unique = (f"{run_id}{number:x}" for number in itertools.count())
+        self._being_saved: dict[str, int] = {}  # expected bytes by name
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(snapshot.size_bytes for snapshot in self.snapshots.values())
+
+    def load(self, snapshots: Iterable[Snapshot], models: Iterable[StoredModel]) -> None:
+        self.models = {model.namespace: model for model in models}
+        for snapshot in snapshots:
+            self._put(snapshot)
+        self._make_room(0)
+
+    def in_namespace(self, namespace: str | None) -> list[Snapshot]:
+        return [snapshot for snapshot in self.snapshots.values() if snapshot.namespace == namespace]
+
+    def best(self, scope: str, tokens: Tokens, in_part: bool) -> Match | None:
+        """`in_part` is whether a prompt can start from a file that goes on differently."""
+        for shared, holders in (self.tree.sharing if in_part else self.tree.contained)(scope, tokens):
+            usable = [s for s in holders if type(s) is Snapshot and (in_part or s.held_tokens == shared)]
+            if usable:
+                return Match(min(usable, key=lambda s: (s.held_tokens, s.name)), shared)
+        return None
+
+    def new_namespace(self) -> str:
+        return next(self._unique)
+
+    def keep_model(self, model: StoredModel) -> None:
+        self.models[model.namespace] = model
+        self._out.append(KeepModel(model))
+
+    def reserve(self, location: SaveLocation, tokens: int) -> str | None:
+        """A name to save under, with room made for it. Hand it to `commit` or `abandon`."""
+        expected = int(tokens * location.bytes_per_token)
+        if expected > self._limit_bytes:
+            why = "one conversation needs more than --slot-dir-size"
+            self._out.append(Log("warning", "snapshot too large", {"why": why}, once=""))
+            return None
+        self._make_room(expected)
+        name = f"{NAME_PREFIX}{next(self._unique)}.bin" if location.is_visible else self._recycled_name(location)
+        if name is not None:
+            self._being_saved[name] = expected
+        return name
+
+    def commit(self, location: SaveLocation, snapshot: Snapshot) -> bool:
+        """False if there is no room for it."""
+        del self._being_saved[snapshot.name]
+        rate = snapshot.size_bytes / snapshot.held_tokens  # a fixed part makes this too high for short prompts
+        location.bytes_per_token = min(rate, location.bytes_per_token or rate)
+        self.update(snapshot)
+        if snapshot.size_bytes > self._limit_bytes:
+            self.drop(snapshot.name)
+        self._make_room(0)
+        return snapshot.name in self.snapshots
+
+    def abandon(self, name: str, is_indexed: bool) -> None:
+        if self._being_saved.pop(name, None) is not None and is_indexed:
+            self._out.append(DeleteFile(name))
+
+    def stop_reading(self, name: str) -> None:
+        self.reading -= Counter([name])
+
+    def update(self, snapshot: Snapshot, **changes: Any) -> None:
+        self._put(snapshot := replace(snapshot, **changes))
+        if snapshot.is_indexed:
+            self._out.append(KeepFile(snapshot))
+
+    def drop(self, name: str) -> None:
+        if (snapshot := self.snapshots.pop(name, None)) is not None:
+            self.tree.remove(snapshot)
+            if snapshot.is_indexed:
+                self._out.append(DeleteFile(name))
+
+    def drop_superseded(self, scope: str, conversation_id: int, needed: Iterable[Tokens], in_part: bool) -> None:
+        """A conversation's own snapshots that are not the best start for any prefix in `needed`."""
+        keep = {match.snapshot for prefix in needed if (match := self.best(scope, prefix, in_part))}
+        own = [s for s in self.snapshots.values() if s.conversation_id == conversation_id and s.scope == scope]
+        for s in own:
+            if s.kind is Kind.CONVERSATION and s not in keep and not s.reference and not self.reading[s.name]:
+                self.drop(s.name)
+
+    def _put(self, snapshot: Snapshot) -> None:
+        if (old := self.snapshots.get(snapshot.name)) is not None:
+            self.tree.remove(old)
+        self.snapshots[snapshot.name] = snapshot
+        self.tree.put(snapshot, snapshot.scope, snapshot.tokens)
+
+    def _make_room(self, size_bytes: int) -> None:
+        excess = self.used_bytes + sum(self._being_saved.values()) + size_bytes - self._limit_bytes
+        if excess > 0 or len(self.snapshots) > _MAX_SNAPSHOTS:
+            for snapshot in self._least_wanted_first(list(self.snapshots.values())):
+                if excess <= 0 and len(self.snapshots) <= _MAX_SNAPSHOTS:
+                    break
+                excess -= snapshot.size_bytes
+                self.drop(snapshot.name)
+
+    def _recycled_name(self, location: SaveLocation) -> str | None:
+        for name in (f"{location.prefix}{number}.bin" for number in range(MAX_UNSEEN_FILES)):
+            if name not in self.snapshots and name not in self._being_saved:
+                return name
+        for snapshot in self._least_wanted_first(
+            [s for n, s in self.snapshots.items() if n.startswith(location.prefix)]
+        ):
+            self.drop(snapshot.name)
+            return snapshot.name
+        return None
+
+    def _least_wanted_first(self, snapshots: list[Snapshot]) -> list[Snapshot]:
+        """A model's reference goes after its other snapshots, which are of no use without it."""
+        last_use: dict[str, float] = {}
+        for snapshot in snapshots:
+            last_use[snapshot.namespace] = max(snapshot.used_at, last_use.get(snapshot.namespace, 0))
+
+        def rank(s: Snapshot) -> tuple[float, bool]:
+            used_at = s.used_at - (_INTERVAL_HEAD_START_S if s.kind is Kind.INTERVAL else 0)
+            return (last_use[s.namespace], True) if s.reference else (used_at, False)
+
+        return sorted((snapshot for snapshot in snapshots if not self.reading[snapshot.name]), key=rank)

@@ -1,0 +1,86 @@
+"""One radix tree that says where a prefix lies: in a slot, in the server's RAM cache, or in a file."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from policies.prompts.tokens import Tokens, common_prefix, pack
+
+
+@dataclass(slots=True)
+class _Node:
+    edge: Tokens
+    children: dict[int, "_Node"] = field(default_factory=dict)  # by their first token
+    below: set[object] = field(default_factory=set)  # the holders of this prefix
+    ending: set[object] = field(default_factory=set)  # those of them that hold no more
+
+
+class PrefixTree:
+    """Each scope has a root of its own."""
+
+    def __init__(self) -> None:
+        self._roots: dict[str, _Node] = {}
+        self._held: dict[object, tuple[str, Tokens]] = {}
+
+    def put(self, holder: object, scope: str, tokens: Tokens) -> None:
+        """Replaces what it held. Token arrays never change, so the same one again costs nothing."""
+        old = self._held.get(holder)
+        if old is not None and old[1] is tokens and old[0] == scope:
+            return
+        self.remove(holder)
+        if not tokens:
+            return
+        self._held[holder] = scope, tokens
+        node, depth = self._roots.setdefault(scope, _Node(pack())), 0
+        while depth < len(tokens):
+            child = node.children.get(tokens[depth]) or _Node(tokens[depth:])
+            if (same := _matched(child, tokens, depth)) < len(child.edge):
+                upper = _Node(child.edge[:same], {child.edge[same]: child}, set(child.below))
+                child.edge, child = child.edge[same:], upper
+            node.children[tokens[depth]] = child
+            node, depth = child, depth + same
+            node.below.add(holder)
+        node.ending.add(holder)
+
+    def remove(self, holder: object) -> None:
+        if (held := self._held.pop(holder, None)) is None:
+            return
+        scope, tokens = held
+        nodes = [self._roots[scope], *(node for node, _, _ in self._path(scope, tokens))]
+        nodes[-1].ending.discard(holder)
+        for parent, node in reversed(list(itertools.pairwise(nodes))):
+            node.below.discard(holder)
+            if not node.below:
+                del parent.children[node.edge[0]]
+            elif len(node.children) == 1 and not node.ending:
+                (child,) = node.children.values()
+                child.edge, parent.children[node.edge[0]] = node.edge + child.edge, child
+        if not nodes[0].children:
+            del self._roots[scope]
+
+    def sharing(self, scope: str, tokens: Tokens) -> Iterator[tuple[int, set[object]]]:
+        """The holders by how many of `tokens` they share, most first."""
+        deeper: set[object] = set()
+        for node, depth, _ in reversed(self._path(scope, tokens)):
+            yield depth, node.below - deeper
+            deeper = node.below
+
+    def contained(self, scope: str, tokens: Tokens) -> Iterator[tuple[int, set[object]]]:
+        """The holders whose whole content is a prefix of `tokens`, longest first."""
+        return ((depth, node.ending) for node, depth, is_whole in reversed(self._path(scope, tokens)) if is_whole)
+
+    def _path(self, scope: str, tokens: Tokens) -> list[tuple[_Node, int, bool]]:
+        """Each node, the tokens matched up to there, and whether all of its edge matched."""
+        path: list[tuple[_Node, int, bool]] = []
+        node, depth = self._roots.get(scope), 0
+        while node and depth < len(tokens) and (node := node.children.get(tokens[depth])):
+            same = _matched(node, tokens, depth)
+            depth += same
+            path.append((node, depth, same == len(node.edge)))
+            if same < len(node.edge):
+                break
+        return path
+
+
+def _matched(node: _Node, tokens: Tokens, depth: int) -> int:
+    return common_prefix(node.edge, tokens[depth : depth + len(node.edge)])

@@ -1,0 +1,1 @@
+"""Which conversation a request continues, and why it missed the cache."""

@@ -1,0 +1,214 @@
+"""Which conversation a request continues. Headers are hints; content is proof."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from policies.prompts.fingerprint import Fingerprint
+from policies.prompts.profiles import Hints
+from policies.prompts.tokens import common_prefix
+from policies.views import Role
+
+_MAX_CANDIDATES = 64  # conversations compared per index key, newest first
+_LIVE_S = 600
+
+
+class ChangeKind(StrEnum):
+    NEW = "new"
+    EXTENDED = "extended"
+    SYSTEM = "system"
+    TOOLS = "tools"
+    TOOL_ORDER = "tool-order"
+    EDITED = "edited"
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """How a request differs from its conversation's previous one."""
+
+    kind: ChangeKind
+    message: int | None = None  # the first changed one, counted from 0 as in the chat form
+    new_messages: int = 0
+    new_chars: int = 0
+    may_drop_thoughts: bool = False  # a user message follows replies that followed the previous one
+    keeps_later_messages: bool = False  # what `--cache-reuse` would shift
+
+
+@dataclass(slots=True, eq=False)
+class Conversation:
+    id: int
+    owner: str  # stands for the API key and the model
+    fingerprint: Fingerprint
+    role: Role
+    hint: int | None
+    seen_at: float
+    parent_id: int | None = None
+    sent: Fingerprint | None = None  # of its last request that reached the server
+    branch: Fingerprint | None = None  # what the last edit discarded
+    turns: int = 0
+    is_running: bool = False
+    prompt_tokens: int = 0
+    awaits_tool_result: bool = False
+    home: int | None = None  # index of its upstream
+    gave_nan: bool = False  # its last request did
+    server: int | None = None  # the connection that last served it
+    has_long_tail: bool = False  # its prompts end in more than a checkpoint's distance of tokens that history lacks
+    reply_was_reused: bool | None = None
+    tasks: tuple[int, ...] = ()  # hashes of its latest tool arguments
+    keys: set[int] = field(default_factory=set)
+
+    @property
+    def is_finished(self) -> bool:
+        is_done_sub_agent = self.role is Role.SUB_AGENT and not self.awaits_tool_result and self.turns > 0
+        return not self.is_running and (self.role is Role.SIDE or is_done_sub_agent)
+
+    def is_sure_to_return(self, now: float) -> bool:
+        has_reason = self.awaits_tool_result or (self.turns > 1 and not self.is_finished)
+        return self.is_running or (has_reason and now - self.seen_at < _LIVE_S)
+
+
+class Conversations:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._ids = itertools.count(1)
+        self._recent: OrderedDict[int, Conversation] = OrderedDict()
+        self._index: dict[int, dict[int, Conversation]] = {}
+
+    def __len__(self) -> int:
+        return len(self._recent)
+
+    def newest_first(self) -> Iterator[Conversation]:
+        return reversed(self._recent.values())
+
+    def recognise(
+        self, owner: str, fingerprint: Fingerprint, hints: Hints, task: str, now: float
+    ) -> tuple[Conversation, Change]:
+        """`task` is the text of the last user message. The caller clears `is_running` when the request ends."""
+        same_hint = self._find(owner, "hint", hints.conversation)
+        same_opening = self._find(owner, "opening", fingerprint.opening)
+        if not fingerprint.is_raw:  # a first turn that was sent again with a further user message
+            shorter = (hash(fingerprint.messages[:n].tobytes()) for n in range(1, min(fingerprint.opening_count, 4)))
+            same_opening += [c for opening in shorter for c in self._find(owner, "opening", opening)]
+        idle = [c for c in dict.fromkeys(same_hint + same_opening) if not c.is_running]
+        matches = [(strength, c) for c in idle if (strength := _match(c, fingerprint, hints))]
+        conversation = max(matches, key=lambda match: (match[0], match[1].seen_at))[1] if matches else None
+
+        if conversation is None:
+            conversation = self._start(owner, fingerprint, hints, task, same_hint, now)
+            change = _all_new(fingerprint)
+        else:
+            change = _compare(conversation.fingerprint, fingerprint)
+            if change.kind is not ChangeKind.EXTENDED:
+                conversation.branch = conversation.fingerprint
+            elif conversation.role is Role.SIDE and change.new_messages and not (hints.is_side and fingerprint.tools):
+                conversation.role = Role.MAIN if conversation.parent_id is None else Role.SUB_AGENT
+            if conversation.sent is not conversation.fingerprint:  # the server holds what came before that request
+                change = _compare(conversation.sent, fingerprint) if conversation.sent else _all_new(fingerprint)
+            conversation.fingerprint = fingerprint
+            conversation.hint = hints.conversation or conversation.hint
+        conversation.is_running, conversation.seen_at = True, now
+        self._file(conversation, ())
+        self._recent[conversation.id] = conversation
+        self._recent.move_to_end(conversation.id)
+        while len(self._recent) > self._limit:
+            self._set_keys(self._recent.popitem(last=False)[1], set())
+        return conversation, change
+
+    def note_tool_arguments(self, conversation: Conversation, texts: Iterable[str]) -> None:
+        """A new conversation whose task is one of these texts is this one's sub-agent, whatever the client."""
+        if conversation.id in self._recent:
+            self._file(conversation, texts)
+
+    def _start(
+        self, owner: str, fingerprint: Fingerprint, hints: Hints, task: str, same_hint: list[Conversation], now: float
+    ) -> Conversation:
+        parents = self._find(owner, "hint", hints.parent) or self._find(owner, "task", hash(task.strip()))
+        parent = next((c for c in parents if c.role is not Role.SIDE), None)
+        role = Role.SUB_AGENT if parent or hints.parent else Role.MAIN
+        relatives = [c for c in same_hint if c.role is not Role.SIDE]
+        # A title request can arrive before its conversation, which has tools or at least more text.
+        titles = [c for c in relatives if not c.fingerprint.tools and c.turns <= 1]
+        titles = [c for c in titles if fingerprint.tools or c.fingerprint.chars < fingerprint.chars]
+        is_aside = not fingerprint.tools and any(
+            c.fingerprint.system != fingerprint.system for c in relatives if c not in titles
+        )
+        if (hints.is_side and (parent is None or hints.parent)) or is_aside:
+            role = Role.SIDE
+        else:
+            for title in titles:
+                title.role = Role.SIDE
+        parent_id = parent.id if parent else None
+        return Conversation(next(self._ids), owner, fingerprint, role, hints.conversation, now, parent_id)
+
+    def _find(self, owner: str, kind: str, value: int | None) -> list[Conversation]:
+        found = self._index.get(hash((owner, kind, value)), {}) if value is not None else {}
+        return list(itertools.islice(reversed(found.values()), _MAX_CANDIDATES))
+
+    def _file(self, conversation: Conversation, tasks: Iterable[str]) -> None:
+        keys = [("opening", conversation.fingerprint.opening), ("hint", conversation.hint)]
+        conversation.tasks = (*conversation.tasks, *(hash(task.strip()) for task in tasks))[-_MAX_CANDIDATES:]
+        keys += [("task", task) for task in conversation.tasks]
+        self._set_keys(conversation, {hash((conversation.owner, *key)) for key in keys if key[1] is not None})
+
+    def _set_keys(self, conversation: Conversation, keys: set[int]) -> None:
+        for key in conversation.keys:
+            del self._index[key][conversation.id]
+            if not self._index[key]:
+                del self._index[key]
+        for key in keys:
+            self._index.setdefault(key, {})[conversation.id] = conversation
+        conversation.keys = keys
+
+
+def _match(conversation: Conversation, new: Fingerprint, hints: Hints) -> tuple[bool, bool, int] | None:
+    """None if the request does not continue this conversation; otherwise greater is surer."""
+    old = conversation.fingerprint
+    shared = common_prefix(old.messages, new.messages)
+    same_preamble = old.preamble == new.preamble
+    extends = same_preamble and shared == len(old.messages)
+    both_hinted = hints.conversation is not None and conversation.hint is not None
+    same_hint = both_hinted and hints.conversation == conversation.hint
+    if both_hinted and not same_hint:
+        return None
+    if extends:
+        return True, same_hint, shared
+    if hints.is_side and new.tools and not same_preamble and conversation.role is not Role.SIDE:
+        return None  # it quotes the history under another system prompt or tool list
+    if bool(old.tools) != bool(new.tools) and not same_preamble and old.system != new.system:
+        return None  # a compaction request may quote the whole history
+    branch = conversation.branch
+    if branch and branch.preamble == new.preamble and common_prefix(branch.messages, new.messages) > shared:
+        return None  # the discarded branch lives on, so that edit was a fork
+    if same_hint:
+        continues = old.opening == new.opening or (old.system == new.system and not hints.is_side)
+    elif new.is_raw:
+        continues = shared * 2 >= len(old.messages)
+    else:
+        continues = shared > old.opening_count or (shared == len(old.messages) and new.has_history)
+    return (False, same_hint, shared) if continues else None
+
+
+def _all_new(fingerprint: Fingerprint) -> Change:
+    return Change(ChangeKind.NEW, new_messages=len(fingerprint.messages), new_chars=fingerprint.chars)
+
+
+def _compare(old: Fingerprint, new: Fingerprint) -> Change:
+    shared = common_prefix(old.messages, new.messages)
+    added = len(new.messages) - shared
+    if old.preamble == new.preamble and shared == len(old.messages):
+        had_replies_since_user = old.last_user < len(old.messages) - 1
+        drops = had_replies_since_user and new.last_user > old.last_user
+        first_reply = old.system_count + old.last_user + 1 if drops else None
+        return Change(ChangeKind.EXTENDED, first_reply, added, new.chars - old.chars, drops)
+    if old.system != new.system:
+        kind, message = ChangeKind.SYSTEM, 0
+    elif old.tools != new.tools:
+        kind, message = (ChangeKind.TOOL_ORDER if old.tool_set == new.tool_set else ChangeKind.TOOLS), None
+    else:
+        kind, message = ChangeKind.EDITED, new.system_count + shared
+    if kind is not ChangeKind.EDITED:
+        shared, added = 0, len(new.messages)
+    keeps_later = not set(old.messages[shared:]).isdisjoint(new.messages[shared:])
+    return Change(kind, message, added, new.chars, keeps_later_messages=keeps_later)

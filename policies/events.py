@@ -1,0 +1,190 @@
+"""What has happened. The engine learns nothing in any other way."""
+
+from dataclasses import dataclass
+
+from policies.calls import Result
+from policies.flags.settings import ServerSettings
+from policies.prompts.fingerprint import CutPoints, Fingerprint
+from policies.prompts.profiles import Hints
+from policies.prompts.tokens import Tokens
+from policies.records import Snapshot, StoredModel
+from policies.views import Loss
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One slot in `/slots`."""
+
+    is_busy: bool
+    task_id: int | None
+    held_tokens: int | None = None  # older builds do not tell
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What a loaded model says about itself."""
+
+    label: str  # for the log
+    identity: tuple[object, ...]  # JSON values that tell it from other models
+    slot_count: int
+    context_tokens: int  # of one slot
+    ubatch: int
+    probe_tokens: Tokens  # `PROBE_TEXT` in its vocabulary
+    can_save: bool = False
+    has_adapters: bool = False
+    has_projector: bool = False
+    window_tokens: int | None = None  # from its file: 0 for no sliding window, None if that cannot be read
+    settings: ServerSettings | None = None  # None where its command line is not known
+
+
+PROBE_TEXT = " ".join(f"{number}{chr(ord('a') + number % 26)}" for number in range(100))
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Without a fingerprint it is not one well-formed prompt, but it still takes slots."""
+
+    owner: str = ""  # stands for its API key
+    model: str = ""
+    fingerprint: Fingerprint | None = None
+    source: object = None  # what `Render` needs; None if the prompt cannot be rendered
+    hints: Hints = Hints()  # noqa: RUF009
+    task: str = ""  # the text of its last message
+    lora: str = ""
+    client_slot: int | None = None
+    can_be_pinned: bool = True
+    generates: bool = True  # False for embeddings and the like
+    width: int = 1  # slots that it takes; 0 if unknown
+    max_tokens: int | None = None
+    bound_tokens: int = 0  # its prompt has no more, going by its bytes
+    changes_adapters: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    upstream: int
+    server: int | None  # None if the model is not loaded there
+
+
+@dataclass(frozen=True, slots=True)
+class StoreOpened:
+    snapshots: tuple[Snapshot, ...]
+    models: tuple[StoredModel, ...]
+    has_folder: bool
+    is_persistent: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ServerConnected:
+    server: int  # a new number for each connection, so that late news of an old one does no harm
+    info: ModelInfo
+    readings: tuple[Reading, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ServerLost:
+    server: int
+    loss: Loss
+
+
+@dataclass(frozen=True, slots=True)
+class SlotsPolled:
+    server: int
+    readings: tuple[Reading, ...]
+    has_moved: bool  # the server has made progress since the last poll
+
+
+@dataclass(frozen=True, slots=True)
+class RequestOffered:
+    """A request has arrived, or must find another server. The engine answers with `Route`."""
+
+    job: int
+    request: Request
+    candidates: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestAttached:
+    job: int
+    server: int
+
+
+@dataclass(frozen=True, slots=True)
+class UpstreamFailed:
+    """The request could not be attached."""
+
+    job: int
+    loss: Loss
+
+
+@dataclass(frozen=True, slots=True)
+class RequestLeft:
+    job: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    ticket: int
+    tokens: "Tokens | None"  # None if it cannot be
+    cut_points: CutPoints | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Counted:
+    ticket: int
+    tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class CallProgressed:
+    """The server has given the call a slot. The counts are totals so far."""
+
+    ticket: int
+    prefilled_tokens: int = 0
+    reply_tokens: int = 0
+    is_varied: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RunSuspected:
+    """A stream that has reached its client repeats one token. It is held back until `ClearRun`."""
+
+    ticket: int
+    run: int
+
+
+@dataclass(frozen=True, slots=True)
+class CallEnded:
+    """Comes exactly once for each `Send`, also after `Cancel`."""
+
+    ticket: int
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class Woke:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class DrainEnded:
+    """The proxy is stopping: requests end now, and warm slots are saved."""
+
+
+Event = (
+    StoreOpened
+    | ServerConnected
+    | ServerLost
+    | SlotsPolled
+    | RequestOffered
+    | RequestAttached
+    | UpstreamFailed
+    | RequestLeft
+    | Rendered
+    | Counted
+    | CallProgressed
+    | RunSuspected
+    | CallEnded
+    | Woke
+    | DrainEnded
+)

@@ -1,0 +1,35 @@
+"""The one decision on which flags a llama-server behind the proxy should get."""
+
+from collections.abc import Container
+
+from policies.flags.settings import ServerSettings
+
+Flags = dict[str, str | None]  # None for a flag that takes no value
+
+
+def recommended_flags(
+    given: ServerSettings, slot_dir: str, *, has_window: bool = False, offered: Container[str] | None = None
+) -> Flags:
+    """The flags to add. None of them changes the context size or the use of VRAM.
+
+    `has_window` is for a sliding-window model. `offered` holds the flags of the server's build, if those are known.
+    """
+    if given.get("--slots") == "0":
+        return {}  # the proxy can only relay
+    wanted: Flags = {"--no-cache-idle-slots": None, "--slot-save-path": slot_dir}
+    if has_window and given.get("--swa-full") == "1":
+        wanted = {"--cache-ram": "0"} | wanted  # it would keep only the last window, and answer wrongly from that
+    flags = {f: v for f, v in wanted.items() if not given.is_set(f) and (offered is None or f in offered)}
+    if flags.get("--cache-ram", given.get("--cache-ram")) == "0":
+        flags.pop("--no-cache-idle-slots", None)  # there is no cache to put them in
+    return flags
+
+
+def as_words(flags: Flags) -> list[str]:
+    return [word for pair in flags.items() for word in pair if word is not None]
+
+
+def usual_flags(*, can_save: bool = False, keeps_whole_window: bool = False) -> str:
+    """For advice to someone whose command is not known."""
+    given = ServerSettings({"--swa-full": "1"} | ({"--slot-save-path": "DIR"} if can_save else {}))
+    return " ".join(as_words(recommended_flags(given, "DIR", has_window=keeps_whole_window)))

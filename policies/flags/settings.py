@@ -1,0 +1,149 @@
+"""llama-server's settings, read as the server reads them: `config.ini`, then variables, then the command line."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+_TRUE = ("on", "enabled", "true", "1")
+_DEFAULT_UBATCH, _DEFAULT_BATCH, _DEFAULT_SLOTS = 512, 2048, 4
+_INI_LINE = re.compile(r"\[[ \t]*(?P<section>[^]]*?)[ \t]*\]|(?P<key>[\w.-]+)[ \t]*=[ \t]*(?P<value>[^;#]*)")
+
+
+@dataclass(frozen=True, slots=True)
+class _Option:
+    flags: str  # the first is its name here
+    variable: str = ""
+    opposites: str | None = None  # None for an option that takes a value
+    changes_state: bool = False  # a cache computed under another value is wrong or unreadable
+
+    @property
+    def name(self) -> str:
+        return self.flags.split()[0]
+
+
+_OPTIONS = (
+    _Option("--model -m", "LLAMA_ARG_MODEL"),
+    _Option("--models-preset", "LLAMA_ARG_MODELS_PRESET"),
+    _Option("--parallel -np", "LLAMA_ARG_N_PARALLEL"),
+    _Option("--ubatch-size -ub", "LLAMA_ARG_UBATCH"),
+    _Option("--batch-size -b", "LLAMA_ARG_BATCH"),
+    _Option("--cache-ram -cram", "LLAMA_ARG_CACHE_RAM"),
+    _Option("--cache-idle-slots", "LLAMA_ARG_CACHE_IDLE_SLOTS", "--no-cache-idle-slots"),
+    _Option("--slot-save-path"),
+    _Option("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", "--no-slots"),
+    _Option("--kv-unified -kvu", "LLAMA_ARG_KV_UNIFIED", "--no-kv-unified -no-kvu"),
+    _Option("--api-key", "LLAMA_API_KEY"),
+    _Option("--api-prefix", "LLAMA_ARG_API_PREFIX"),
+    _Option("--host"),
+    _Option("--port"),
+    _Option("--swa-full", "LLAMA_ARG_SWA_FULL", "", changes_state=True),
+    _Option("--flash-attn -fa", "LLAMA_ARG_FLASH_ATTN", changes_state=True),
+    _Option("--cache-type-k -ctk", "LLAMA_ARG_CACHE_TYPE_K", changes_state=True),
+    _Option("--cache-type-v -ctv", "LLAMA_ARG_CACHE_TYPE_V", changes_state=True),
+    _Option("--rope-scaling", "LLAMA_ARG_ROPE_SCALING_TYPE", changes_state=True),
+    _Option("--rope-scale", "LLAMA_ARG_ROPE_SCALE", changes_state=True),
+    _Option("--rope-freq-base", "LLAMA_ARG_ROPE_FREQ_BASE", changes_state=True),
+    _Option("--rope-freq-scale", "LLAMA_ARG_ROPE_FREQ_SCALE", changes_state=True),
+    _Option("--yarn-orig-ctx", "LLAMA_ARG_YARN_ORIG_CTX", changes_state=True),
+    _Option("--yarn-ext-factor", "LLAMA_ARG_YARN_EXT_FACTOR", changes_state=True),
+    _Option("--yarn-attn-factor", "LLAMA_ARG_YARN_ATTN_FACTOR", changes_state=True),
+    _Option("--yarn-beta-slow", "LLAMA_ARG_YARN_BETA_SLOW", changes_state=True),
+    _Option("--yarn-beta-fast", "LLAMA_ARG_YARN_BETA_FAST", changes_state=True),
+    _Option("--override-kv", changes_state=True),
+    _Option("--control-vector", changes_state=True),
+    _Option("--control-vector-scaled", changes_state=True),
+    _Option("--control-vector-layer-range", changes_state=True),
+)
+_ADDS_UP = ("--override-kv", "--control-vector", "--control-vector-scaled")
+_BY_FLAG = {flag: option for option in _OPTIONS for flag in f"{option.flags} {option.opposites or ''}".split()}
+_BY_KEY = {flag.lstrip("-"): option for flag, option in _BY_FLAG.items()} | {o.variable: o for o in _OPTIONS}
+
+
+@dataclass(frozen=True, slots=True)
+class ServerSettings:
+    """What the user has set, by each option's long flag. A switch has the value "1" or "0"."""
+
+    values: Mapping[str, str] = field(default_factory=dict)
+    in_presets: frozenset[str] = frozenset()  # set for some of a router's models, which a flag would override
+
+    @classmethod
+    def read(
+        cls, words: Sequence[str], environment: Mapping[str, str], configs: Iterable[str] = (), presets: str = ""
+    ) -> Self:
+        """`configs` and `presets` are the texts of INI files."""
+        values: dict[str, str] = {}
+        for sections in map(_sections, configs):
+            values |= sections.get("*", {}) | sections.get("default", {})
+        values |= _from_variables(environment) | _from_words(words)
+        return cls(values, frozenset(name for section in _sections(presets).values() for name in section))
+
+    def get(self, name: str) -> str | None:
+        return self.values.get(_BY_FLAG[name].name)
+
+    def is_set(self, flag: str) -> bool:
+        return self.get(flag) is not None or _BY_FLAG[flag].name in self.in_presets
+
+    def under(self, other: "ServerSettings | None") -> "ServerSettings":
+        """A router's model inherits the router's variables and files."""
+        return ServerSettings({**(other.values if other else {}), **self.values})
+
+    def shares_pool(self, slot_count: int) -> bool | None:
+        """None if the server has other slots than these settings give, as behind a wrapper that adds flags."""
+        asked = self.get("--parallel") or "-1"
+        if asked == "-1":
+            return True if slot_count == _DEFAULT_SLOTS else None
+        return slot_count > 1 and self.get("--kv-unified") == "1" if asked == str(slot_count) else None
+
+    @property
+    def ubatch(self) -> int:
+        ubatch, batch = self.get("--ubatch-size") or "", self.get("--batch-size") or ""
+        size = int(ubatch) if ubatch.isdecimal() else _DEFAULT_UBATCH
+        limit = int(batch) if batch.isdecimal() else _DEFAULT_BATCH
+        return max(1, min(size or limit, limit))
+
+    @property
+    def state_settings(self) -> str:
+        """Those that a snapshot depends on, as one text."""
+        names = sorted(option.name for option in _OPTIONS if option.changes_state and option.name in self.values)
+        return " ".join(f"{name} {self.values[name]}" for name in names)
+
+
+def _from_words(words: Sequence[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for index, word in enumerate(words):
+        if (option := _BY_FLAG.get(flag := word.replace("_", "-"))) is None:
+            continue
+        if option.opposites is not None:
+            values[option.name] = _switch(option, flag, "1")
+            continue
+        value = " ".join(words[index + 1 : index + (3 if flag == "--control-vector-layer-range" else 2)])
+        values[option.name] = f"{values[flag]},{value}" if flag in _ADDS_UP and flag in values else value
+    return values
+
+
+def _from_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    values = {}
+    for option in _OPTIONS:
+        if option.opposites and option.variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_") in environment:
+            values[option.name] = "0"
+        elif (value := environment.get(option.variable)) is not None:
+            values[option.name] = value if option.opposites is None else _switch(option, option.name, value)
+    return values
+
+
+def _sections(text: str) -> dict[str, dict[str, str]]:
+    sections: dict[str, dict[str, str]] = {}
+    section = sections.setdefault("default", {})
+    for match in filter(None, map(_INI_LINE.match, text.splitlines())):
+        if match["key"] is None:
+            section = sections[match["section"]] = {}
+        elif option := _BY_KEY.get(match["key"]):
+            value = match["value"].strip()
+            section[option.name] = value if option.opposites is None else _switch(option, match["key"], value)
+    return sections
+
+
+def _switch(option: _Option, spelled: str, value: str) -> str:
+    is_opposite = spelled.lstrip("-") in (flag.lstrip("-") for flag in (option.opposites or "").split())
+    return "1" if (value in _TRUE) != is_opposite else "0"

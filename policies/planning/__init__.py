@@ -1,0 +1,1 @@
+"""What a job does next: one list of rules for each goal. `learning` takes in each result."""

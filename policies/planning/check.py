@@ -1,0 +1,131 @@
+"""Judging a reply that looks like NaN. In a shared pool, one prompt's NaN spreads to whatever is computed beside it."""
+
+from policies.calls import Answered, CheckLogits, Failed, Failure
+from policies.planning.rules import Decision, RenderFirst, Rule, Wait, scrub, wait_for_poll
+from policies.prompts.tokens import pack
+from policies.state.jobs import Attempt, Job, Step
+from policies.state.server import Server
+from policies.views import Verdict
+
+_SLOT_HEADER_WAIT_S = 0.1
+_MAX_DOUBTS = 4
+
+
+def is_exposed(attempt: Attempt, server: Server) -> bool:
+    """Another request's NaN could reach this one, even halfway through its reply."""
+    return server.caps.may_mix_slots and (attempt.had_company or server.faults > 0)
+
+
+def ran_beside_fault(attempt: Attempt, server: Server) -> bool:
+    return server.caps.may_mix_slots and server.faults > attempt.faults_before
+
+
+def is_suspicious(attempt: Attempt, server: Server) -> bool:
+    """Of a reply that has ended."""
+    if (answer := attempt.answer) is None or not attempt.job.request.generates:
+        return False
+    return answer.ends_in_run or (answer.may_end_in_nan and not answer.ended_itself and is_exposed(attempt, server))
+
+
+def note_neighbours(attempt: Attempt, server: Server) -> None:
+    """A replay cannot show NaN that came from a neighbour. Only that neighbour's own reply can."""
+    others = (other for other in server.serving() if other is not attempt and (other.forwarded or other.has_prefilled))
+    attempt.neighbours = [other for other in others if server.caps.may_mix_slots and not _is_judged(other)]
+
+
+def leave_doubt(attempt: Attempt, server: Server) -> None:
+    """A request that ends before it has shown sound logits leaves its prompt for its neighbours to check."""
+    entry, prompt = attempt.forwarded, attempt.job.prompt
+    has_computed = attempt.has_prefilled or (entry is not None and entry.failure is not Failure.REFUSED)
+    is_sound = (entry is not None and entry.was_varied) or attempt.passed_check
+    if has_computed and not is_sound and prompt is not None and server.caps.may_mix_slots:
+        for other in server.serving():
+            if other is not attempt:
+                other.doubtful_prompts = [*other.doubtful_prompts[1 - _MAX_DOUBTS :], prompt]
+
+
+def _pass_on_a_failure(attempt: Attempt, server: Server) -> Decision | None:
+    assert attempt.forwarded is not None
+    result = attempt.forwarded.result
+    if isinstance(result, Failed) and result.kind is not Failure.SUSPECT_RUN:
+        return Verdict.OVERFLOW if result.kind is Failure.OVERFLOW else Verdict.DONE
+    return None
+
+
+def _accept_a_plain_reply(attempt: Attempt, server: Server) -> Decision | None:
+    """A reply that has not begun can still get the header that names its slot."""
+    if is_suspicious(attempt, server):
+        return None
+    answer, until = attempt.answer, (attempt.job.spans[-1].end or 0) + _SLOT_HEADER_WAIT_S
+    can_name_slot = answer is not None and not answer.reached_client and attempt.job.request.width > 0
+    return Wait(until) if can_name_slot and server.table.is_unassigned(attempt) and server.now < until else Verdict.DONE
+
+
+def _wait_until_stopped(attempt: Attempt, server: Server) -> Decision | None:
+    is_busy = attempt.slot is not None and attempt.slot.unsure_from is not None
+    return Wait() if is_busy or server.table.is_unassigned(attempt) else None
+
+
+def _believe_a_fault(attempt: Attempt, server: Server) -> Decision | None:
+    """After a neighbour's fault no replay is needed, and after the cleaning it would find nothing."""
+    subject = attempt.job.subject or attempt
+    is_hit = ran_beside_fault(subject, server) and not _answer(subject).ended_itself
+    return Verdict.NON_FINITE if is_hit or (attempt.last is not None and attempt.last.found_nan) else None
+
+
+def _replay(attempt: Attempt, server: Server) -> Decision | None:
+    if attempt.find("replay") or attempt.slot is None or attempt.job.request.width != 1:
+        return None
+    if attempt.job.subject is not None and attempt.log:
+        return Verdict.FAILED  # its slot could not be emptied
+    return [*(scrub(server) if attempt.job.subject else ()), Step("check logits", CheckLogits(), "replay")]
+
+
+def _wait_for_neighbours(attempt: Attempt, server: Server) -> Decision | None:
+    subject = attempt.job.subject or attempt
+    return Wait() if not _answer(subject).ended_itself and not all(map(_is_judged, subject.neighbours)) else None
+
+
+def _replay_neighbours_that_left(attempt: Attempt, server: Server) -> Decision | None:
+    subject = attempt.job.subject or attempt
+    is_run = attempt.job.subject is not None or (_answer(subject).ends_in_run and not _answer(subject).ended_itself)
+    for prompt in subject.doubtful_prompts if is_run and attempt.slot is not None else ():
+        if prompt.lacks(cut_points=False):
+            return RenderFirst(prompt, with_cut_points=False)
+        if prompt.tokens is not None and not attempt.find(prompt):
+            return [Step("check logits", CheckLogits(prompt.tokens + pack([0])), prompt)]
+    return None
+
+
+def _ask_again_if_stopped(attempt: Attempt, server: Server) -> Decision | None:
+    return Verdict.FALSE_ALARM if attempt.forwarded and attempt.forwarded.failure is Failure.SUSPECT_RUN else None
+
+
+_JUDGING = (_believe_a_fault, _replay, _wait_for_neighbours, _replay_neighbours_that_left)
+# A reply that has ended is checked in its own slot, which still holds the state.
+AFTER_REPLY: tuple[Rule, ...] = (
+    _pass_on_a_failure,
+    _accept_a_plain_reply,
+    _wait_until_stopped,
+    *_JUDGING,
+    _ask_again_if_stopped,
+)
+# One that goes on is replayed in another, since stopping an honest one would change the answer.
+DURING_REPLY: tuple[Rule, ...] = (wait_for_poll, *_JUDGING)
+
+
+def _answer(attempt: Attempt) -> Answered:
+    return attempt.answer or Answered()
+
+
+def _is_judged(attempt: Attempt) -> bool:
+    """Or it cannot be: a request with several choices is not replayed."""
+    entry, job = attempt.forwarded, attempt.job
+    is_past_replay = entry is not None and entry.result is not None and job.request.width != 1
+    is_varied = entry is not None and entry.is_varied
+    return attempt.verdict is not None or is_varied or is_past_replay or _has_replayed(attempt, attempt.check)
+
+
+def _has_replayed(attempt: Attempt, check: Job | None) -> bool:
+    entries = [*attempt.log, *(check.entries_here() if check else ())]
+    return any(entry.step.tag == "replay" and entry.result is not None and not entry.found_nan for entry in entries)

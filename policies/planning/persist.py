@@ -1,0 +1,137 @@
+"""Saving a conversation that is idle in its slot, so that its next turn can start from a file, and erasing slots."""
+
+from policies.cache.costs import MIN_GAIN_TOKENS
+from policies.cache.memory import NO_CHECKPOINTS
+from policies.cache.slot_cache import Ending, Persisted, SlotCache
+from policies.calls import Erase, Prefill, Save
+from policies.planning.rules import (
+    Decision,
+    Plan,
+    RenderFirst,
+    Rule,
+    make_reference,
+    prefill,
+    scrub,
+    stop_after_failure,
+    wait_for_poll,
+)
+from policies.prompts.fingerprint import CutPoints
+from policies.records import Kind
+from policies.state.jobs import Attempt, Job, Step
+from policies.state.server import Server
+from policies.views import Verdict
+
+_QUIET_MIN_TOKENS = 128
+_QUIET_S = 1.0
+_LONG_QUIET_S = 60.0
+_QUIET_USES = 0.1  # most quiet saves are never restored
+_REWIND_SLACK_TOKENS = 64
+
+
+def is_worth_persisting(cache: SlotCache, depth: Persisted, server: Server) -> bool:
+    """A first guess, before the prompt is rendered."""
+    if cache.persisted >= depth or cache.is_approximate or not server.caps.uses_snapshots:
+        return False
+    if cache.prompt is None or cache.prompt.source is None or server.caps.memory == NO_CHECKPOINTS:
+        return False
+    return server.costs.save_pays(cache.held_tokens, cache.held_tokens, server.now)
+
+
+def quiet_delay(cache: SlotCache, server: Server) -> float | None:
+    """How long the server must have been idle before this slot is saved; None for never."""
+    conversation, costs = cache.conversation, server.costs
+    if conversation is None or not cache.is_live or not is_worth_persisting(cache, Persisted.TAIL, server):
+        return None
+    assert cache.scope is not None
+    unsaved = conversation.prompt_tokens - server.covered(cache.scope, cache.known_tokens)
+    if unsaved < _QUIET_MIN_TOKENS or cache.ending is not Ending.REPLY:
+        return None
+    # Where a file must end at the cut, the slot is rewound, which gives up a reply that the next turn might reuse.
+    reply_tokens = cache.held_tokens - conversation.prompt_tokens
+    loses_reply = conversation.reply_was_reused is not False and reply_tokens > max(MIN_GAIN_TOKENS, unsaved / 50)
+    is_cheap = costs.save_pays(cache.held_tokens, unsaved, server.now, _QUIET_USES)
+    if not is_cheap or (loses_reply and not server.caps.memory.restores_in_part):
+        return _LONG_QUIET_S
+    return max(_QUIET_S, 2 * costs.save.seconds(cache.held_tokens, server.now))
+
+
+def cuts_to_keep(cuts: CutPoints, server: Server) -> list[int]:
+    """Where the next turn may part from this prompt, last first."""
+    if server.caps.memory.restores_in_part:
+        return [cuts.tail]
+    return sorted({cuts.tail, cuts.next_user_turn, cuts.last_user}, reverse=True)
+
+
+def note_done(job: Job, cache: SlotCache) -> None:
+    """Also after a failure, which would otherwise be tried again for ever."""
+    if not cache.is_empty:
+        cache.persisted = max(cache.persisted, Persisted.FULLY if job.erases else job.depth)
+
+
+def _yield_to_a_request(attempt: Attempt, server: Server) -> Decision | None:
+    job = attempt.job
+    if job.is_awaited or not server.queue:
+        return None
+    is_wanted = any(other.conversation is job.conversation for other in server.queue) or not server.table.free_slots()
+    return Verdict.DISPLACED if is_wanted else None
+
+
+def _render(attempt: Attempt, server: Server) -> Decision | None:
+    prompt = attempt.job.prompt
+    return RenderFirst(prompt, with_cut_points=True) if prompt and prompt.lacks(cut_points=True) else None
+
+
+def _save_next_cut(attempt: Attempt, server: Server) -> Decision | None:
+    job, slot = attempt.job, attempt.slot
+    assert slot is not None
+    if job.cut_points is None or slot.cache.prompt is not job.prompt or not server.caps.uses_snapshots:
+        return None
+    cuts = cuts_to_keep(job.cut_points, server)
+    plans = (_saving(cut, attempt, slot.cache, server) for cut in (cuts if job.depth is Persisted.FULLY else cuts[:1]))
+    return next(filter(None, plans), None)
+
+
+def _erase(attempt: Attempt, server: Server) -> Decision | None:
+    if not attempt.job.erases or attempt.find("erase") or attempt.find("scrub"):
+        return None
+    assert attempt.slot is not None
+    if (cache := attempt.slot.cache).conversation is not None and cache.is_live:
+        server.tally("evictions", cache.conversation.role)
+    return [Step("erase", Erase(), "erase")] if server.caps.can_save else scrub(server)
+
+
+def _stop_unless_it_must_erase(attempt: Attempt, server: Server) -> Decision | None:
+    verdict = stop_after_failure(attempt, server)
+    return (verdict is Verdict.FAILED and _erase(attempt, server)) or verdict
+
+
+RULES: tuple[Rule, ...] = (
+    _stop_unless_it_must_erase,
+    make_reference,
+    _yield_to_a_request,
+    wait_for_poll,
+    _render,
+    _save_next_cut,
+    _erase,
+)
+
+
+def _saving(cut: int, attempt: Attempt, cache: SlotCache, server: Server) -> Plan:
+    """A file has no checkpoints, so most models are first rewound to the cut."""
+    job, memory = attempt.job, server.caps.memory
+    assert job.tokens is not None
+    held, has_saved = len(cache.known_tokens), attempt.find(Kind.CONVERSATION) is not None
+    end = min(cut, held)
+    is_there = cache.is_sound and (memory.restores_in_part or (cache.ending is Ending.EXACT and end == held))
+    end = end if is_there else memory.rewind_point(cache, end)
+    if has_saved and (memory.restores_in_part or end + MIN_GAIN_TOKENS > held):
+        return []
+    if not server.costs.save_pays(end, end - server.covered(job.scope, job.tokens[:cut]), server.now):
+        return []
+    save = Step(f"save {held if is_there else end}", Save(), Kind.CONVERSATION)
+    if is_there:
+        return [save]
+    if not server.may_reuse(cache, job.scope, job.tokens, end):
+        return []
+    rewind = Prefill(job.tokens, end, end - 1, logprobs=1, min_reuse=end - 1 - _REWIND_SLACK_TOKENS)
+    return [*prefill(rewind, "rewind", may_be_held=server.caps.may_abort_at_checkpoint), save]

@@ -1,0 +1,113 @@
+"""A cheap fingerprint of every request's prompt, and the cut points of one that has been rendered."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+CHARS_PER_TOKEN = 3  # low for prose, so that an estimate errs towards too many tokens
+CHECKPOINT_DISTANCE = 4  # tokens between a prompt's last checkpoint and its end
+CHECKPOINT_SPACING = 64  # some builds keep their checkpoints further apart than this
+_SYSTEM_ROLES = ("system", "developer")
+_RAW_BLOCK = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """Hashes of what reaches the prompt. They hold within one process only."""
+
+    system: int
+    tools: int  # 0 without tools
+    tool_set: int  # the same in any order
+    messages: "array[int]"  # those after the leading system messages
+    system_count: int
+    opening_count: int  # messages before the first reply
+    last_user: int  # index into `messages`, or -1
+    chars: int
+    preamble_chars: int
+    is_raw: bool = False
+    has_media: bool = False
+
+    @property
+    def preamble(self) -> tuple[int, int]:
+        return self.system, self.tools
+
+    @property
+    def opening(self) -> int:
+        return hash(self.messages[: self.opening_count].tobytes())
+
+    @property
+    def has_history(self) -> bool:
+        return not self.is_raw and len(self.messages) > self.opening_count
+
+
+@dataclass(frozen=True, slots=True)
+class CutPoints:
+    """Token positions at which another prompt may part from this one."""
+
+    preamble: int  # the end of the system prompt and tools
+    last_reply: int  # about where the previous turn's prompt ended
+    last_user: int  # the start of the last user message
+    last_message: int
+    next_user_turn: int  # what a further user message leaves unchanged; early if the template drops thoughts
+    tail: int  # what a tool result leaves unchanged
+
+    def has_long_tail(self, prompt_tokens: int) -> bool:
+        """The server's last checkpoint then lies beyond where the next turn parts from this prompt."""
+        return prompt_tokens - self.tail > CHECKPOINT_DISTANCE
+
+
+def text_of(content: object) -> str:
+    if isinstance(content, list):
+        return "\n".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else ""
+
+
+def chat_fingerprint(chat: Json) -> Fingerprint:
+    """Raises TypeError, KeyError or AttributeError if the messages are not shaped like messages."""
+    if not isinstance(chat["messages"], list):
+        raise TypeError("messages must be a list")
+    hashes, roles, sizes = array("q"), [], []
+    has_media = False
+    for message in chat["messages"]:
+        text = message.get("content") or ""
+        extra: object = None
+        if not isinstance(text, str):
+            media = [msgspec.json.encode(part) for part in text if "text" not in part and "refusal" not in part]
+            has_media |= bool(media)
+            text, extra = text_of(text), tuple(media) or None
+        thoughts = message.get("reasoning_content") or ""
+        size = len(text) + len(thoughts) + 4 * CHARS_PER_TOKEN
+        if tool_calls := message.get("tool_calls"):
+            calls = tuple((call["function"]["name"], str(call["function"]["arguments"])) for call in tool_calls)
+            size += sum(len(arguments) for _, arguments in calls)
+            extra = extra, calls
+        roles.append(message["role"])
+        sizes.append(size)
+        hashes.append(hash((roles[-1], text, thoughts, extra)))
+
+    system_count = next((i for i, role in enumerate(roles) if role not in _SYSTEM_ROLES), len(roles))
+    roles = roles[system_count:]
+    tools = [msgspec.json.encode(tool) for tool in chat.get("tools") or ()]
+    tool_chars = sum(map(len, tools))
+    return Fingerprint(
+        system=hash(hashes[:system_count].tobytes()),
+        tools=hash(tuple(tools)) if tools else 0,
+        tool_set=hash(frozenset(tools)),
+        messages=hashes[system_count:],
+        system_count=system_count,
+        opening_count=roles.index("assistant") if "assistant" in roles else len(roles),
+        last_user=len(roles) - 1 - roles[::-1].index("user") if "user" in roles else -1,
+        chars=sum(sizes) + tool_chars,
+        preamble_chars=sum(sizes[:system_count]) + tool_chars,
+        has_media=has_media,
+    )
+
+
+def raw_fingerprint(text: str) -> Fingerprint:
+    """A prompt without messages. Whole blocks of its text stand in for them."""
+    starts = range(0, len(text) - _RAW_BLOCK + 1, _RAW_BLOCK)
+    blocks = array("q", [hash(text[start : start + _RAW_BLOCK]) for start in starts] or [hash(text)])
+    return Fingerprint(0, 0, 0, blocks, 0, 1, -1, len(text), 0, is_raw=True)

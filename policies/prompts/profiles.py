@@ -1,0 +1,81 @@
+"""What is particular to a client, as data. The built-in profiles are the files in `clients/`."""
+
+import codecs
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Annotated, Literal
+
+import msgspec
+
+from policies.prompts.fingerprint import Json, text_of
+
+KeepAlive = Literal["event", "comment", "none"]
+_MARKER_REACH = 2000  # characters searched for a side request's marker
+
+
+class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
+    user_agent: tuple[str, ...] = ()
+    conversation_headers: tuple[str, ...] = ()
+    parent_headers: tuple[str, ...] = ()
+    sub_agent_headers: tuple[str, ...] = ()
+    side_headers: dict[str, tuple[str, ...]] = {}
+    side_prompts: tuple[str, ...] = ()
+    side_system_prompts: tuple[str, ...] = ()
+    keep_alive: KeepAlive | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Hints:
+    conversation: int | None = None
+    parent: int | None = None
+    is_side: bool = False
+
+
+def parse_profile(data: bytes) -> Profile:
+    """Raises ValueError with the cause."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
+    fields = tomllib.loads("\n".join(text.splitlines()))
+    return msgspec.convert(fields, Profile)
+
+
+def built_in_profiles() -> list[Profile]:
+    """The profile `other` comes last: it is the one for every client that matches none."""
+    paths = sorted(files("policies").joinpath("clients").iterdir(), key=lambda p: (p.name == "other.toml", p.name))
+    return [parse_profile(path.read_bytes()) for path in paths]
+
+
+def profile_for(headers: Mapping[str, str], profiles: Sequence[Profile]) -> Profile:
+    """`headers` must ignore case."""
+    agent = headers.get("user-agent", "").lower()
+    by_agent = (p for p in profiles if any(part.lower() in agent for part in p.user_agent))
+    by_header = (p for p in profiles if any(name in headers for name in p.conversation_headers))
+    return next(by_agent, None) or next(by_header, profiles[-1])
+
+
+def read_hints(profile: Profile, headers: Mapping[str, str], chat: Json | None) -> Hints:
+    def first(names: tuple[str, ...]) -> str | None:
+        return next((headers[name] for name in names if headers.get(name)), None)
+
+    own, parent = first(profile.conversation_headers), first(profile.parent_headers)
+    if sub_agent := first(profile.sub_agent_headers):
+        own, parent = f"{own}/{sub_agent}", own
+    marked = any(mark in headers.get(name, "") for name, marks in profile.side_headers.items() for mark in marks)
+    return Hints(
+        conversation=hash(own) if own else None,
+        parent=hash(parent) if parent else None,
+        is_side=marked or (chat is not None and _reads_like_side_request(profile, chat)),
+    )
+
+
+def _reads_like_side_request(profile: Profile, chat: Json) -> bool:
+    texts = [text_of(message.get("content"))[:_MARKER_REACH].lower() for message in chat["messages"][:2]]
+    if any(marker.lower() in text for marker in profile.side_system_prompts for text in texts[:1]):
+        return True
+    return not chat.get("tools") and any(marker.lower() in text for marker in profile.side_prompts for text in texts)

@@ -1,0 +1,53 @@
+"""What is stored about snapshots."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from policies.prompts.tokens import Tokens
+
+NAME_PREFIX = "usher-"  # of every file that the proxy has the server write
+Logprobs = dict[int, float]  # by token
+
+
+class Kind(StrEnum):
+    SHARED = "shared"  # a prefix of several conversations
+    CONVERSATION = "conversation"
+    INTERVAL = "rung"  # a guess at where a later conversation may part from this one
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """What the server computed for one more token after a snapshot; see `policies.cache.references`."""
+
+    token: int
+    logprobs: Logprobs
+    ran_alone: bool = True
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Snapshot:
+    name: str
+    scope: str  # "namespace/key/LoRA": nothing is restored across scopes
+    tokens: Tokens
+    kind: Kind
+    held_tokens: int  # more than `tokens` if the file also holds a reply
+    size_bytes: int
+    used_at: float
+    reference: Reference | None = None
+    conversation_id: int | None = None
+    is_indexed: bool = True  # False where the proxy cannot see the server's folder
+
+    @property
+    def namespace(self) -> str:
+        return self.scope.partition("/")[0]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModel:
+    """One model under one set of settings. Its snapshots carry its namespace."""
+
+    namespace: str
+    identity: str
+    fingerprint: Logprobs
+    settings: str | None  # those that change the state; None if they are not known
+    predates_references: bool = False

@@ -1,0 +1,123 @@
+"""Builds the views of jobs and servers."""
+
+import itertools
+
+from policies.cache.capabilities import advice
+from policies.calls import Answered, Prefilled, Restore
+from policies.conversations.misses import Circumstances, explain
+from policies.conversations.registry import ChangeKind
+from policies.planning import check
+from policies.prompts.tokens import Tokens, common_prefix
+from policies.state.jobs import Attempt, Entry, Goal, Job, Phase
+from policies.state.server import Server
+from policies.state.slots import Slot
+from policies.views import Activity, JobView, Miss, Reason, ServerView, SlotState, SlotView, Traits
+
+_MAX_STEPS = 64
+_EXCERPT_TOKENS = 16
+
+
+def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) -> JobView:
+    entries = [entry for attempt in job.attempts for entry in _entries(attempt)]
+    attempt = job.attempts[-1] if job.attempts else None
+    answer = (attempt and attempt.answer) or Answered()
+    is_unassigned = attempt is not None and server is not None and server.table.is_unassigned(attempt)
+    prefilled = sum(entry.prefilled_tokens for entry in entries)
+    seconds = sum(entry.result.seconds for entry in entries if isinstance(entry.result, Prefilled))
+    first_token_at = next((span.start for span in reversed(job.spans) if span.phase is Activity.GENERATE), None)
+    if attempt is not None and attempt.forwarded is not None and first_token_at is not None:
+        seconds += answer.prefill_seconds or max(0.0, first_token_at - attempt.forwarded.at)
+    size = answer.prompt_tokens or 0 if is_answered and answer.reused_tokens is not None else 0
+    miss = _miss(job, entries, size, prefilled, seconds) if size and job.conversation else None
+    return JobView(
+        conversation=job.conversation.id if job.conversation else None,
+        role=job.conversation.role if job.conversation and job.goal is Goal.SERVE else None,
+        slot=attempt.slot.id if attempt and attempt.slot and not is_unassigned else None,
+        reason=attempt.reason if attempt and job.goal is Goal.SERVE else None,
+        is_queued=job.phase is Phase.QUEUED,
+        is_unassigned=is_unassigned,
+        is_exposed=attempt is not None and server is not None and check.is_exposed(attempt, server),
+        steps=_steps(entries),
+        spans=tuple(job.spans),
+        first_token_at=first_token_at,
+        prompt_tokens=size,
+        prefilled_tokens=prefilled,
+        reply_tokens=answer.reply_tokens if is_answered else 0,
+        prefill_seconds=seconds,
+        miss=miss,
+        divergence=_excerpt(job) if miss else None,
+    )
+
+
+def describe_server(server: Server) -> ServerView:
+    caps, is_in_use = server.caps, bool(server.jobs or server.table.claims)
+    has_ram_cache = caps.pins_use_ram_cache or caps.has_ram_cache
+    return ServerView(
+        queued=len(server.queue),
+        is_in_use=is_in_use,
+        progress_at=server.progress_at,
+        traits=Traits(
+            caps.uses_snapshots,
+            caps.memory.name,
+            caps.clears_idle_slots,
+            has_ram_cache,
+            caps.shares_pool,
+            server.info.ubatch,
+        ),
+        advice=advice(caps),
+        slots=tuple(
+            SlotView(s.id, _state(s), s.cache.conversation.id if s.cache.conversation else None, s.cache.held_tokens)
+            for s in server.table.slots
+        ),
+    )
+
+
+def _state(slot: Slot) -> SlotState:
+    if isinstance(slot.holder, Attempt):
+        return SlotState.BUSY if slot.holder.job.goal in (Goal.SERVE, Goal.CHECK) else SlotState.SAVING
+    if slot.unsure_from is not None:
+        return SlotState.UNSURE
+    return SlotState.EMPTY if slot.cache.is_empty else SlotState.WARM if slot.cache.is_live else SlotState.SPARE
+
+
+def _entries(attempt: Attempt) -> list[Entry]:
+    return [*attempt.log, *(attempt.check.entries_here() if attempt.check else ())]
+
+
+def _steps(entries: list[Entry]) -> tuple[str, ...]:
+    """The calls of one scrub, probe or prefill show as one step."""
+    labels = [label for label, _ in itertools.groupby(entry.step.label for entry in entries)]
+    half = _MAX_STEPS // 2
+    return tuple(labels if len(labels) <= _MAX_STEPS else [*labels[:half], "...", *labels[1 - half :]])
+
+
+def _divergence(job: Job) -> int | None:
+    if job.previous is None or job.previous.tokens is None or job.tokens is None:
+        return None
+    return common_prefix(job.previous.tokens, job.tokens)
+
+
+def _miss(job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float) -> Miss | None:
+    restores = (entry for entry in entries if isinstance(entry.step.call, Restore))
+    reason = job.attempts[-1].reason
+    return explain(
+        Circumstances(
+            change=job.change,
+            before=job.before,
+            prompt_tokens=size,
+            reused_tokens=max(0, size - prefilled),
+            prefill_seconds=seconds,
+            divergence=_divergence(job),
+            kept_slot=job.previous is not None and reason in (Reason.WARM, Reason.SERVER, Reason.CLIENT),
+            restore_failed=any(entry.failure or entry.was_useless for entry in restores),
+        )
+    )
+
+
+def _excerpt(job: Job) -> tuple[Tokens, Tokens, Tokens] | None:
+    is_changed = job.change.kind is not ChangeKind.EXTENDED or job.change.may_drop_thoughts
+    if not is_changed or (at := _divergence(job)) is None:
+        return None
+    assert job.tokens is not None and job.previous is not None and job.previous.tokens is not None
+    after = slice(at, at + _EXCERPT_TOKENS)
+    return job.tokens[max(0, at - _EXCERPT_TOKENS) : at], job.previous.tokens[after], job.tokens[after]

@@ -1,0 +1,261 @@
+"""When a job may start. First come, first served, except that a request may pass one that it does not delay."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from policies.cache import trust
+from policies.cache.costs import MIN_GAIN_TOKENS
+from policies.cache.slot_cache import Ending, Persisted, Scope, SlotCache
+from policies.commands import JobStarted
+from policies.planning.persist import is_worth_persisting, quiet_delay
+from policies.planning.save_points import may_save
+from policies.planning.serve import may_land_anywhere
+from policies.planning.stops import pacing_would_cost_reuse
+from policies.prompts.tokens import common_prefix
+from policies.scheduling.placement import place
+from policies.state import pool
+from policies.state.jobs import Attempt, Goal, Job, Phase
+from policies.state.server import Server
+from policies.state.slots import Slot
+from policies.views import Reason, Role
+
+MAX_OVERTAKEN = 2  # after being passed this often, a request holds back all behind it
+_MAX_ROUNDS_OF_WAITING = 4
+
+
+class Dispatcher:
+    def __init__(self, server: Server, ids: Iterator[int]) -> None:
+        """`ids` are for background jobs."""
+        self._server, self._table, self._ids = server, server.table, ids
+
+    def dispatch(self) -> None:
+        """Gives a slot to every job that can start now."""
+        server, table = self._server, self._table
+        pool.observe_crowding(server)
+        if server.poisoned and self._start_recovery():
+            return
+        passed: list[Job] = []
+        for job in list(server.queue) if len(table.claims) < len(table.slots) else ():
+            free = table.free_slots()
+            if job.request.changes_adapters and not table.claims and len(free) == len(table.slots):
+                self._grant(job, None, Reason.SERVER)
+            if len(free) <= self._unplaced() or any(each.request.changes_adapters for each in (job, *self._running())):
+                break
+            if self._waits_for_own_state(job) or self._waits_for_sibling(job):
+                continue
+            self._try_to_start(job, free)
+            if job.phase is Phase.PREPARING:
+                for earlier in passed:
+                    earlier.overtaken += 1
+            elif not job.waits_for and (job.request.client_slot is None or self._named_slot(job).is_free):
+                passed.append(job)
+            if any(earlier.overtaken >= MAX_OVERTAKEN for earlier in passed):
+                break
+
+    def calibrate_at_start(self) -> None:
+        """Only in an empty slot. Beside a lone warm one it waits, since the server might clear that."""
+        caps, empty = self._server.caps, [slot for slot in self._table.free_slots() if slot.cache.is_empty]
+        is_harmless = caps.clears_idle_slots is False or len(empty) != len(self._table.slots) - 1
+        if caps.needs_calibration and empty and is_harmless:
+            self._background(Goal.CALIBRATE, empty[0])
+
+    def use_quiet_time(self) -> float:
+        """While the server has nothing to do, saves a slot. Returns when to ask again."""
+        server = self._server
+        if server.jobs or self._table.claims or server.poisoned:
+            return math.inf
+        idle_from = max(slot.used_at for slot in self._table.slots)
+        delays = ((quiet_delay(slot.cache, server), slot) for slot in self._table.free_slots())
+        due_at, slot_id = min(((idle_from + delay, s.id) for delay, s in delays if delay), default=(math.inf, 0))
+        if due_at > server.now:
+            return due_at
+        self._persist(self._table.slots[slot_id], Persisted.TAIL).is_awaited = False
+        return math.inf
+
+    def persist_for_shutdown(self) -> bool:
+        """The next slot to save, most recently used first, or to erase since nobody will guard it. False if none."""
+        saves = self._server.catalog.is_persistent and self._server.location.is_visible
+        for slot in sorted(self._table.free_slots(), key=lambda slot: -slot.used_at):
+            if slot.cache.window_floor and slot.cache.persisted is not Persisted.FULLY:
+                return bool(self._vacate(slot))
+            if saves and slot.cache.is_live and is_worth_persisting(slot.cache, Persisted.FULLY, self._server):
+                return bool(self._persist(slot, Persisted.FULLY))
+        return False
+
+    def _start_recovery(self) -> bool:
+        """Whether all else must wait. In a shared pool it waits for all work, which could write NaN again."""
+        table, is_shared = self._table, self._server.caps.may_mix_slots
+        ready = [slot for slot in self._server.poisoned if slot.is_free]
+        if is_shared:
+            ready = ready[:1] if not table.claims and len(table.free_slots()) == len(table.slots) else []
+        for slot in ready:
+            self._background(Goal.RECOVER, slot)
+        return is_shared
+
+    def _try_to_start(self, job: Job, free: list[Slot]) -> None:
+        """Grants it a slot, or starts the jobs that must come first, or does nothing."""
+        server = self._server
+        if job.request.client_slot is not None:
+            free = [slot for slot in free if slot is self._named_slot(job)]
+        elif server.slot_of(job.conversation) is None and job.overtaken < MAX_OVERTAKEN and not job.awaited:
+            free = [slot for slot in free if not self._is_wanted_warm(slot)]
+        lacks_slots = len(self._table.free_slots()) - self._unplaced() < job.request.width and self._table.claims
+        if not free or lacks_slots or pool.must_wait(job, server):
+            return
+        placement = place(job, free, server)
+        hazards = self._hazards(job) if may_land_anywhere(job, placement.slot is not None) else []
+        job.waits_for = self._calibration_before(job, placement.slot)
+        job.waits_for = job.waits_for or [self._vacate(slot) for slot in hazards if slot.is_free]
+        if not job.waits_for and not hazards and len(job.awaited) < _MAX_ROUNDS_OF_WAITING:
+            job.waits_for = self._saves_before(job, placement.slot)
+        if job.waits_for:
+            job.awaited.append(job.waits_for[0].goal)
+        elif not hazards:
+            self._grant(job, placement.slot, placement.reason)
+
+    def _hazards(self, job: Job) -> list[Slot]:
+        caps = self._server.caps
+        return [slot for slot in self._table.slots if not trust.is_safe_for_any_prompt(slot.cache, job.scope, caps)]
+
+    def _calibration_before(self, job: Job, target: Slot | None) -> list[Job]:
+        """If it has been left for a slot that a cold request is about to overwrite anyway."""
+        server, caps = self._server, self._server.caps
+        if not caps.needs_calibration or target is None or job.prompt is None or Goal.CALIBRATE in job.awaited:
+            return []
+        is_cold = job.cut_points is not None and server.reusable(job, target.cache) < MIN_GAIN_TOKENS
+        if not caps.may_keep_whole_window and not (is_cold and job.request.client_slot is None):
+            return []
+        running = [other for other in self._running() if other.goal is Goal.CALIBRATE]
+        return running or [self._background(Goal.CALIBRATE, target)]
+
+    def _saves_before(self, job: Job, target: Slot | None) -> list[Job]:
+        server = self._server
+        if not server.caps.uses_snapshots or job.size_tokens >= server.info.context_tokens:
+            return []
+        if target is not None:
+            must_save = _may_return(target.cache)
+            if target is server.slot_of(job.conversation):
+                must_save = server.others_are_generating(job) and pacing_would_cost_reuse(job, target.cache, server)
+            if must_save and is_worth_persisting(target.cache, Persisted.FULLY, server):
+                return [self._persist(target, Persisted.FULLY)]
+            if (donor := self._donor(job, target)) is not None:
+                return [self._persist(donor, Persisted.TAIL)]
+        return list(filter(None, map(self._make_room, pool.slots_at_risk(job, target, server))))
+
+    def _make_room(self, slot: Slot) -> Job | None:
+        if isinstance(slot.holder, Attempt):
+            return slot.holder.job
+        erases = bool(self._server.caps.shares_pool)
+        depth = Persisted.FULLY if erases else Persisted.TAIL
+        saves = _may_return(slot.cache) and is_worth_persisting(slot.cache, depth, self._server)
+        is_needed = slot.is_free and (saves or erases)
+        return self._persist(slot, depth if saves else Persisted.NO, erases=erases) if is_needed else None
+
+    def _donor(self, job: Job, target: Slot) -> Slot | None:
+        """An idle slot that holds more of this prompt than any snapshot does."""
+        server = self._server
+        if job.tokens is None:
+            return None
+        have = max(server.reusable(job, target.cache), server.covered(job.scope, job.tokens))
+        for shared, holders in itertools.takewhile(lambda each: each[0] > have, server.sharing(job.scope, job.tokens)):
+            for slot in self._table.free_slots():
+                cache = slot.cache
+                if slot is target or slot not in holders or cache.persisted or cache.conversation is None:
+                    continue
+                if not server.caps.memory.restores_in_part and shared + MIN_GAIN_TOKENS < len(cache.known_tokens):
+                    continue  # rewinding that far would take the state from its owner
+                pays = server.costs.save_pays(cache.held_tokens, shared - have, server.now)
+                if pays and is_worth_persisting(cache, Persisted.TAIL, server):
+                    return slot
+        return None
+
+    def _waits_for_own_state(self, job: Job) -> bool:
+        job.waits_for = [other for other in job.waits_for if other.phase is not Phase.DONE]
+        own = self._server.slot_of(job.conversation)
+        if job.waits_for or (own is not None and not own.is_free and job.request.client_slot is None):
+            return True
+        ending = (attempt.job.conversation for attempt in self._server.serving() if attempt.verdict is not None)
+        return job.conversation is not None and job.conversation in ending
+
+    def _waits_for_sibling(self, job: Job) -> bool:
+        """Another request is prefilling what this one needs, and will save it at their fork."""
+        server = self._server
+        if job.tokens is None or job.is_unaided or not server.caps.uses_snapshots:
+            return False
+        own = server.slot_of(job.conversation)
+        for leader in server.serving():
+            tokens = leader.job.tokens
+            is_preparing = leader.job.phase is Phase.PREPARING and leader.verdict is None
+            if not is_preparing or tokens is None or leader.job.scope != job.scope or not may_save(leader):
+                continue
+            if (fork := common_prefix(tokens, job.tokens)) >= max(leader.position, MIN_GAIN_TOKENS):
+                have = max(server.covered(job.scope, job.tokens), server.reusable(job, own.cache) if own else 0)
+                if server.costs.save_pays(fork, fork - have, server.now):
+                    return True
+        return False
+
+    def _grant(self, job: Job, slot: Slot | None, reason: Reason) -> None:
+        server, table = self._server, self._table
+        attempt = Attempt(job=job, server=server.id, reason=reason, granted_at=server.now, granted_tick=table.tick)
+        attempt.faults_before = server.faults
+        attempt.had_company = len(table.free_slots()) < len(table.slots) or bool(table.claims)
+        for other in table.claims:
+            other.had_company = True
+        if (own := server.slot_of(job.conversation)) is not None and own.is_free:
+            attempt.own_slot = own
+            attempt.own_slot_was_oldest = all(own.used_at <= other.used_at for other in table.free_slots())
+        job.attempts.append(attempt)
+        job.enter(Phase.PREPARING)
+        job.show(None, server.now)
+        table.take(attempt, slot)
+        if job.goal in (Goal.SERVE, Goal.CHECK):
+            server.queue.remove(job)
+        if job.goal is Goal.SERVE and job.request.generates:
+            server.tally("placements", reason)
+        if slot is not None:
+            server.seat(job, slot)
+            pool.observe_crowding(server)
+            attempt.position = server.reusable(job, slot.cache)
+
+    def _vacate(self, slot: Slot) -> Job:
+        saves = slot.cache.is_live and is_worth_persisting(slot.cache, Persisted.FULLY, self._server)
+        return self._persist(slot, Persisted.FULLY if saves else Persisted.NO, erases=True)
+
+    def _persist(self, slot: Slot, depth: Persisted, *, erases: bool = False) -> Job:
+        cache = slot.cache
+        job = Job(next(self._ids), Goal.PERSIST, Phase.QUEUED, scope=cache.scope or Scope(), depth=depth, erases=erases)
+        job.conversation, job.prompt, job.is_awaited = cache.conversation, cache.prompt if depth else None, True
+        return self._begin(job, slot)
+
+    def _background(self, goal: Goal, slot: Slot) -> Job:
+        return self._begin(Job(next(self._ids), goal, Phase.QUEUED), slot)
+
+    def _begin(self, job: Job, slot: Slot) -> Job:
+        job.server = self._server.id
+        self._server.admit(job)
+        self._server.out.append(JobStarted(job.id, self._server.id))
+        self._grant(job, slot, Reason.SPARE)
+        return job
+
+    def _running(self) -> Iterator[Job]:
+        return (attempt.job for attempt in self._table.claims)
+
+    def _named_slot(self, job: Job) -> Slot:
+        """The server takes an unsigned remainder."""
+        return self._table.slots[(job.request.client_slot or 0) % 2**64 % len(self._table.slots)]
+
+    def _is_wanted_warm(self, slot: Slot) -> bool:
+        owner = slot.cache.conversation
+        return owner is not None and owner.is_running and any(job.conversation is owner for job in self._server.queue)
+
+    def _unplaced(self) -> int:
+        """Slots that the server is about to pick."""
+        unplaced = (each for each in self._server.serving() if each.slot is None and each.verdict is None)
+        return sum(max(1, attempt.job.request.width) for attempt in unplaced if not attempt.is_displaced)
+
+
+def _may_return(cache: SlotCache) -> bool:
+    """A sub-agent that seems finished can be resumed, or be one whose turns are all the user's."""
+    conversation = cache.conversation
+    return conversation is not None and conversation.role is not Role.SIDE and cache.ending is not Ending.CUT_SHORT

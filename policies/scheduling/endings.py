@@ -1,0 +1,103 @@
+"""What follows an attempt's verdict: another attempt, another server, or the end of the job."""
+
+from dataclasses import dataclass
+
+from policies.commands import ClearRun, Command, Finish, Tally
+from policies.conversations.registry import Conversations
+from policies.scheduling.describing import describe_job
+from policies.state.jobs import Attempt, Goal, Job, Phase
+from policies.state.server import Server
+from policies.views import Activity, Loss, LossKind, Verdict
+
+_MIN_TASK_CHARS = 16
+# How often a request is tried again after each verdict, and the cause in the metrics.
+_RETRIES = {
+    Verdict.FALSE_ALARM: (1, "false_alarm"),
+    Verdict.NON_FINITE: (1, "non_finite"),
+    Verdict.OVERFLOW: (2, "pool_overflow"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    upstreams: int = 1
+    max_queue: int = 512
+    max_conversations: int = 4096
+    stall_timeout_s: float = 600
+    snapshot_bytes: int = 20 * 2**30
+
+
+class Endings:
+    def __init__(self, limits: Limits, jobs: dict[int, Job], conversations: Conversations, out: list[Command]) -> None:
+        self.limits, self._jobs, self._conversations, self._out = limits, jobs, conversations, out
+
+    def note_reply(self, attempt: Attempt, server: Server) -> None:
+        """At once, since the conversation's next request can come before a poll has found this one's slot."""
+        job, answer = attempt.job, attempt.answer
+        job.show(None, server.now)
+        if answer is None or job.conversation is None or job.prompt is None:
+            return
+        if answer.prompt_tokens is not None:
+            job.counted_tokens = answer.prompt_tokens
+            if job.tokens is not None and len(job.tokens) != answer.prompt_tokens:  # the server renders it differently
+                job.prompt.source = job.prompt.tokens = job.prompt.cut_points = None
+        job.counted_tokens = job.counted_tokens or None
+        job.conversation.prompt_tokens, job.conversation.sent = job.size_tokens, job.prompt.fingerprint
+        server.forget_in_ram(job.conversation)
+
+    def conclude(self, job: Job, verdict: Verdict, loss: Loss | None, server: Server | None, now: float = 0.0) -> None:
+        now = server.now if server else now
+        answer = job.attempts[-1].answer if job.attempts else None
+        may_retry = job.goal is Goal.SERVE and not (answer is not None and answer.reached_client)
+        if job.conversation is not None and verdict is Verdict.NON_FINITE and job.goal is Goal.SERVE:
+            job.conversation.gave_nan = True
+        if server is not None and may_retry and self._is_tried_again(job, verdict):
+            job.enter(Phase.QUEUED)
+            job.show(Activity.QUEUE, now)
+            job.awaited.clear()
+            server.queue.insert(0, job)
+            return
+        if server is not None:
+            server.dismiss(job)
+        if verdict is Verdict.LOST and may_retry and loss is not None and self._is_rerouted(job, loss):
+            job.enter(Phase.ROUTING)
+            job.show(Activity.QUEUE, now)
+            self._out += (
+                Tally("retries", ("upstream_lost",)),
+                Finish(job.id, Verdict.REROUTED, describe_job(job, None), loss),
+            )
+            return
+        self._finish(job, verdict, loss, server, now)
+
+    def _is_tried_again(self, job: Job, verdict: Verdict) -> bool:
+        limit, cause = _RETRIES.get(verdict, (0, ""))
+        if is_tried := job.ended(verdict) <= limit and bool(cause):
+            self._out.append(Tally("retries", (cause,)))
+        return is_tried or verdict is Verdict.DISPLACED
+
+    def _is_rerouted(self, job: Job, loss: Loss) -> bool:
+        if job.upstream is not None:
+            job.failed_upstreams.append(job.upstream)
+        is_final = loss.kind is LossKind.SHUTDOWN or (loss.kind is LossKind.STALLED and job.candidates == 1)
+        return not is_final and len(job.failed_upstreams) <= self.limits.upstreams + 1
+
+    def _finish(self, job: Job, verdict: Verdict, loss: Loss | None, server: Server | None, now: float) -> None:
+        job.show(None, now)
+        view = describe_job(job, server, is_answered=verdict is Verdict.DONE)
+        job.enter(Phase.DONE)
+        del self._jobs[job.id]
+        if job.subject is not None:
+            if job.subject.ticket is not None and verdict not in (Verdict.NON_FINITE, Verdict.LEFT):
+                self._out.append(ClearRun(job.subject.ticket, job.run))
+            return
+        self._out.append(Finish(job.id, verdict, view, loss if verdict is Verdict.LOST else None))
+        conversation = job.conversation
+        if conversation is None or job.goal is not Goal.SERVE:
+            return
+        conversation.is_running, conversation.seen_at = False, now
+        if verdict is Verdict.DONE and (answer := job.attempts[-1].answer) is not None:
+            conversation.turns += 1
+            conversation.gave_nan, conversation.server = False, job.server
+            conversation.awaits_tool_result = answer.tool_arguments is not None
+            tasks = (text for text in answer.tool_arguments or () if len(text) >= _MIN_TASK_CHARS)
+            self._conversations.note_tool_arguments(conversation, tasks)

@@ -1,0 +1,73 @@
+"""The last word on a call, at the moment when it goes out: its slot, its file, and whether it may reuse anything."""
+
+from dataclasses import replace
+
+from policies.calls import Call, CheckLogits, Failed, Failure, Forward, Prefill, Restore, Save
+from policies.state.jobs import Attempt, Entry, Step
+from policies.state.server import Server
+from policies.state.slots import CallState
+from policies.views import Activity
+
+_ACTIVITIES = {Save: Activity.SAVE, Prefill: Activity.PREFILL, Forward: Activity.PREFILL}
+
+
+def call_state(step: Step, attempt: Attempt, server: Server) -> CallState:
+    request, may_pin = attempt.job.request, attempt.slot is not None and not server.caps.picks_slots
+    if isinstance(step.call, Forward):
+        pins = request.client_slot is not None or (may_pin and request.can_be_pinned and attempt.job.prompt is not None)
+        return CallState(pins, not pins or request.width != 1, request.width)
+    pins = may_pin or not (isinstance(step.call, Prefill) and step.call.is_for_client)
+    return CallState(pins, not pins)
+
+
+def open_entry(step: Step, attempt: Attempt, server: Server) -> Entry:
+    """Its result is set already if the call cannot be made."""
+    assert attempt.call is not None
+    entry = Entry(step, server.now, server.table.tick, attempt.slot if attempt.call.pins else None)
+    call = _finalised(step.call, entry, attempt, server)
+    if isinstance(call, Failed):
+        entry.result = call
+    else:
+        entry.step = replace(step, call=call)
+    attempt.log.append(entry)
+    if not isinstance(call, CheckLogits):
+        is_scrub = step.label == "scrub"
+        attempt.job.show(Activity.RESTORE if is_scrub else _ACTIVITIES.get(type(call), Activity.RESTORE), server.now)
+    return entry
+
+
+def _finalised(call: Call, entry: Entry, attempt: Attempt, server: Server) -> Call | Failed:
+    slot, job, catalog = entry.slot, attempt.job, server.catalog
+    if isinstance(call, Forward):
+        return _forward(call, entry, attempt, server)
+    if isinstance(call, Prefill) and not entry.step.is_experiment:
+        server.prefill_ends.add(call.end)
+        attempt.position = max(attempt.position, call.end)
+        entry.is_trusted = call.is_cached and (
+            slot is None or server.may_reuse(slot.cache, job.scope, call.tokens, call.end)
+        )
+        if slot is not None and not entry.is_trusted:
+            server.forget(slot)
+            return replace(call, is_cached=False)
+    elif isinstance(call, Save) and not call.is_scratch:
+        assert slot is not None
+        name = catalog.reserve(server.location, slot.cache.held_tokens) if slot.cache.is_sound else None
+        return Save(name, server.location.is_visible) if name else Failed(Failure.BAD_FILE)
+    elif isinstance(call, Restore):
+        if call.name not in catalog.snapshots:
+            return Failed(Failure.BAD_FILE)
+        catalog.reading[call.name] += 1
+    return call
+
+
+def _forward(call: Forward, entry: Entry, attempt: Attempt, server: Server) -> Forward:
+    """As a last resort the request goes uncached, where its dialect allows that."""
+    job, slot = attempt.job, entry.slot
+    if slot is None:
+        is_safe = not server.caps.distrusts_ram_cache  # unsafe slots were emptied before it got its turn
+    else:
+        is_safe = entry.is_trusted = server.may_answer_from(slot.cache, job)
+        if not is_safe:
+            server.forget(slot)
+    is_cached = is_safe or not job.request.can_be_pinned or not job.request.generates
+    return replace(call, adds_slot=slot is not None and job.request.client_slot is None, is_cached=is_cached)

@@ -1,0 +1,234 @@
+"""The one kind of work: a job has a goal, a phase, and attempts, each with a claim on a slot and a log of steps."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from policies.cache.slot_cache import Persisted, Prompt, Scope
+from policies.calls import Answered, Call, Checked, Failed, Failure, Forward, Prefill, Prefilled, Result
+from policies.conversations.misses import Before
+from policies.conversations.registry import Change, ChangeKind, Conversation
+from policies.events import Request
+from policies.prompts.fingerprint import CHARS_PER_TOKEN, CutPoints
+from policies.prompts.tokens import Tokens
+from policies.state.slots import Claim, Slot
+from policies.views import Activity, Loss, Reason, Span, Verdict
+
+
+class Goal(Enum):
+    SERVE = auto()
+    PERSIST = auto()  # save an idle slot, or erase it, or both
+    CALIBRATE = auto()
+    CHECK = auto()  # replay a running stream that looks like NaN
+    RECOVER = auto()  # clean the cache after NaN
+
+
+class Phase(Enum):
+    ROUTING = auto()
+    RENDERING = auto()
+    QUEUED = auto()
+    PREPARING = auto()  # it holds a slot, or the right to let the server pick one
+    ANSWERING = auto()
+    CHECKING = auto()
+    DONE = auto()
+
+
+# Where each phase can lead.
+TRANSITIONS = {
+    Phase.ROUTING: {Phase.RENDERING, Phase.ROUTING, Phase.DONE},
+    Phase.RENDERING: {Phase.QUEUED, Phase.ROUTING, Phase.DONE},
+    Phase.QUEUED: {Phase.PREPARING, Phase.ROUTING, Phase.DONE},
+    Phase.PREPARING: {Phase.ANSWERING, Phase.QUEUED, Phase.ROUTING, Phase.DONE},
+    Phase.ANSWERING: {Phase.CHECKING, Phase.QUEUED, Phase.ROUTING, Phase.DONE},
+    Phase.CHECKING: {Phase.QUEUED, Phase.ROUTING, Phase.DONE},
+    Phase.DONE: set(),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    label: str  # as the log and the page show it
+    call: Call
+    tag: object = None  # for rules to find it in the log
+    slot: Slot | None = None  # the job moves there first
+    is_experiment: bool = False  # it may reuse anything, and what it leaves is never reused
+    lora: str | None = None  # if not the job's own
+    learn: Callable[[Any], None] | None = None  # takes its result, if it succeeds
+
+
+@dataclass(slots=True)
+class Entry:
+    step: Step
+    at: float
+    tick: int  # of the slot table
+    slot: Slot | None  # None without a pin
+    result: Result | None = None  # None while it runs
+    is_trusted: bool = False  # it could reuse only state that is known to be right
+    prefilled_tokens: int = 0
+    reply_tokens: int = 0
+    is_varied: bool = False  # as of its latest token
+    was_varied: bool = False
+    has_launched: bool = False
+    was_useless: bool = False  # a restore that the next call did not reuse
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.result.kind if isinstance(self.result, Failed) else None
+
+    @property
+    def found_nan(self) -> bool:
+        result = self.result
+        return (isinstance(result, Prefilled) and result.has_nan) or result == Checked(is_finite=False)
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: int
+    goal: Goal
+    phase: Phase
+    request: Request = field(default_factory=Request)
+    scope: Scope = field(default_factory=Scope)
+    server: int | None = None
+    attempts: list["Attempt"] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    # To serve:
+    conversation: Conversation | None = None
+    change: Change = field(default_factory=lambda: Change(ChangeKind.NEW))
+    prompt: Prompt | None = None
+    before: Before = field(default_factory=Before)
+    previous: Prompt | None = None  # what its conversation's slot held when it arrived
+    counted_tokens: int | None = None  # 0 while it is counted, and if it cannot be
+    upstream: int | None = None
+    candidates: int = 1  # upstreams that could take it
+    failed_upstreams: list[int] = field(default_factory=list)
+    overtaken: int = 0
+    waits_for: list["Job"] = field(default_factory=list)
+    awaited: list[Goal] = field(default_factory=list)  # one for each round of waiting since it was queued
+    # To persist:
+    depth: Persisted = Persisted.NO
+    erases: bool = False
+    is_awaited: bool = False  # a request waits for it, so it does not yield
+    # To check:
+    subject: "Attempt | None" = None
+    run: int = 0
+
+    def enter(self, phase: Phase) -> None:
+        assert phase in TRANSITIONS[self.phase], (self.phase, phase)
+        self.phase = phase
+
+    def show(self, activity: Activity | None, now: float) -> None:
+        """Notes what it spends its time on from now."""
+        if self.spans and self.spans[-1].end is None:
+            if self.spans[-1].phase is activity:
+                return
+            self.spans[-1] = replace(self.spans[-1], end=now)
+        if activity is not None:
+            self.spans.append(Span(activity, now))
+
+    def ended(self, verdict: Verdict) -> int:
+        return sum(attempt.verdict is verdict for attempt in self.attempts)
+
+    def entries_here(self) -> Iterator[Entry]:
+        """Of all its attempts on its present server."""
+        return (entry for attempt in self.attempts if attempt.server == self.server for entry in attempt.log)
+
+    @property
+    def current(self) -> "Attempt | None":
+        return self.attempts[-1] if self.phase in (Phase.PREPARING, Phase.ANSWERING, Phase.CHECKING) else None
+
+    @property
+    def tokens(self) -> "Tokens | None":
+        return self.prompt.tokens if self.prompt else None
+
+    @property
+    def cut_points(self) -> CutPoints | None:
+        return self.prompt.cut_points if self.prompt else None
+
+    @property
+    def extends(self) -> bool:
+        return self.change.kind is ChangeKind.EXTENDED
+
+    @property
+    def exact_tokens(self) -> int | None:
+        return len(self.tokens) if self.tokens is not None else self.counted_tokens or None
+
+    @property
+    def size_tokens(self) -> int:
+        """An estimate, unless the prompt has been counted."""
+        if self.exact_tokens is not None or self.prompt is None:
+            return self.exact_tokens or 0
+        if self.conversation is not None and self.conversation.prompt_tokens and self.extends:
+            return self.conversation.prompt_tokens + self.change.new_chars // CHARS_PER_TOKEN
+        return self.prompt.fingerprint.chars // CHARS_PER_TOKEN
+
+    @property
+    def is_unaided(self) -> bool:
+        """The server has refused to prefill or erase for it, so it is only forwarded."""
+        return any(e.failure is Failure.REFUSED and e.step.tag in ("prefill", "scrub") for e in self.entries_here())
+
+    @property
+    def must_recompute(self) -> bool:
+        """What the server caches for it may hold NaN."""
+        return self.ended(Verdict.NON_FINITE) > 0 and not any(e.step.tag == "recompute" for e in self.entries_here())
+
+    @property
+    def runs_alone(self) -> bool:
+        """In a shared pool: it has outgrown that twice, or has given NaN."""
+        gave_nan = self.conversation is not None and self.conversation.gave_nan
+        return gave_nan or self.ended(Verdict.NON_FINITE) > 0 or self.ended(Verdict.OVERFLOW) > 1
+
+
+@dataclass(eq=False, kw_only=True)
+class Attempt(Claim):
+    """It outlasts its verdict while a save or restore runs on, or until a poll shows where its request landed."""
+
+    job: Job
+    server: int
+    reason: Reason
+    granted_at: float
+    granted_tick: int
+    log: list[Entry] = field(default_factory=list)
+    plan: list[Step] = field(default_factory=list)  # the steps that the last rule asked for, not yet sent
+    ticket: int | None = None  # of its call that is on its way
+    has_unread_result: bool = False  # until it is known in which slot the call ran
+    verdict: Verdict | None = None
+    loss: Loss | None = None
+    position: int = 0  # prompt tokens that its slot is believed to hold
+    own_slot: Slot | None = None  # where its conversation was, if that was free
+    own_slot_was_oldest: bool = False
+    had_company: bool = False  # another request ran beside it
+    faults_before: int = 0
+    neighbours: list["Attempt"] = field(default_factory=list)  # unjudged when its own reply came under suspicion
+    doubtful_prompts: list[Prompt] = field(default_factory=list)  # of neighbours that left before they were judged
+    check: Job | None = None
+
+    def find(self, tag: object) -> Entry | None:
+        return next((entry for entry in reversed(self.log) if entry.step.tag == tag), None)
+
+    @property
+    def last(self) -> Entry | None:
+        return self.log[-1] if self.log else None
+
+    @property
+    def has_prefilled(self) -> bool:
+        return any(isinstance(entry.step.call, Prefill) and entry.step.call.is_for_client for entry in self.log)
+
+    @property
+    def forwarded(self) -> Entry | None:
+        return next((entry for entry in reversed(self.log) if isinstance(entry.step.call, Forward)), None)
+
+    @property
+    def answer(self) -> Answered | None:
+        """Also a partial one. None while it runs, and if the server refused."""
+        result = entry.result if (entry := self.forwarded) else None
+        return result.partial if isinstance(result, Failed) else result if isinstance(result, Answered) else None
+
+    @property
+    def has_first_token(self) -> bool:
+        return (entry := self.forwarded) is not None and entry.reply_tokens > 0
+
+    @property
+    def passed_check(self) -> bool:
+        entries = [*self.log, *(self.check.entries_here() if self.check else ())]
+        return any(entry.result == Checked(is_finite=True) for entry in entries)

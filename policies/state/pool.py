@@ -1,0 +1,126 @@
+"""A context pool that all slots share: when it overflows, every running request dies."""
+
+from policies.cache.slot_cache import SlotCache
+from policies.state.jobs import Attempt, Goal, Job
+from policies.state.server import Server
+from policies.state.slots import Slot
+
+_MIN_REPLY_TOKENS = 128
+_HALF_FORGOTTEN_S = 30  # idle this long, a conversation is taken to be half as likely to return soon
+
+
+def most_tokens(attempt: Attempt, server: Server) -> int:
+    """What its slot may come to hold. Unlike an estimate, this never takes a prompt for less than it is."""
+    job, slot = attempt.job, attempt.slot
+    if job.goal not in (Goal.SERVE, Goal.CHECK):
+        return max(_MIN_REPLY_TOKENS, slot.cache.held_tokens if slot else 0)
+    seen = slot.busy_tokens if slot is not None else 0
+    prompt = job.exact_tokens or (seen if attempt.has_first_token else 0) or job.request.bound_tokens
+    generated = entry.reply_tokens if (entry := attempt.forwarded) else 0
+    return _with_reply(job, prompt, max(seen - prompt, generated), server)
+
+
+def running_tokens(server: Server) -> int:
+    """Also counts what runs with nobody waiting for it: a request whose client left, or one sent around the proxy."""
+    unattended = (slot for slot in server.table.slots if slot.holder is None and slot.unsure_from is not None)
+    usual = _usual_reply_tokens(server)
+    tokens = sum(max(slot.abandoned_tokens, slot.busy_tokens and slot.busy_tokens + usual) for slot in unattended)
+    return tokens + sum(most_tokens(attempt, server) for attempt in server.table.claims)
+
+
+def is_oversized(job: Job, server: Server) -> bool:
+    """The server will refuse it."""
+    return job.tokens is not None and len(job.tokens) >= server.info.context_tokens
+
+
+def must_wait(job: Job, server: Server) -> bool:
+    """A request alone is always let through."""
+    if is_oversized(job, server):
+        return False
+    if _runs_alone(job, server) or any(_runs_alone(attempt.job, server) for attempt in server.serving()):
+        return bool(server.table.claims) or running_tokens(server) > 0
+    if not server.caps.may_share_pool or not (running := running_tokens(server)):
+        return False
+    prompt = job.exact_tokens or job.request.bound_tokens
+    return running + _with_reply(job, prompt, 0, server) > server.info.context_tokens
+
+
+def slots_at_risk(job: Job, target: Slot | None, server: Server) -> list[Slot]:
+    """The idle slots that must go to make room, cheapest first. The server itself would purge by lowest id."""
+    if server.caps.shares_pool is False:
+        return []
+    serving = {attempt.slot for attempt in server.serving()}
+    idle = [s for s in server.table.slots if s is not target and s not in serving and s.cache.held_tokens]
+    jobs = [job, *(attempt.job for attempt in server.serving() if attempt.verdict is None)]
+    excess = sum(slot.cache.held_tokens for slot in idle) - server.info.context_tokens
+    excess += sum(_with_reply(each, each.size_tokens, 0, server) for each in jobs)
+    if excess > 0 and server.caps.shares_pool is None:
+        return idle  # any of them may be purged
+    chosen = []
+    for slot in sorted(idle, key=lambda slot: (slot.cache.is_live, expected_loss_tokens(slot, server.now))):
+        if excess > 0:
+            chosen.append(slot)
+            excess -= slot.cache.held_tokens
+    return chosen
+
+
+def expected_loss_tokens(slot: Slot, now: float) -> float:
+    cache = slot.cache
+    if cache.conversation is None:
+        return 0 if cache.is_known else cache.held_tokens
+    idle_s = 0 if cache.conversation.is_running else now - slot.used_at
+    return cache.held_tokens * _HALF_FORGOTTEN_S / (_HALF_FORGOTTEN_S + idle_s)
+
+
+def may_be_overfull(server: Server) -> bool:
+    """So the server may have purged a slot, or refused a restore."""
+    reserved = {a.slot: _with_reply(a.job, a.job.size_tokens, 0, server) for a in server.serving()}
+    tokens = sum(max(slot.cache.held_tokens, reserved.get(slot, 0)) for slot in server.table.slots)
+    return server.caps.shares_pool is not False and tokens > server.info.context_tokens
+
+
+def observe_size(slot: Slot, held_tokens: int, server: Server) -> None:
+    """The slot is idle and holds exactly this much."""
+    caps, cache = server.caps, slot.cache
+    if held_tokens and cache.is_empty:  # a restore, say, that an earlier proxy had sent
+        server.forget(slot, held_tokens)
+    elif held_tokens:
+        if cache.idle_during_launch and caps.clears_idle_slots is None:
+            caps.clears_idle_slots = False
+        cache.held_tokens = held_tokens
+    elif cache.held_tokens:
+        if may_be_overfull(server):
+            caps.shares_pool = True
+        elif cache.idle_during_launch and caps.clears_idle_slots is None:
+            caps.clears_idle_slots = caps.shares_pool = True
+        server.replace(slot, SlotCache())
+
+
+def observe_crowding(server: Server) -> None:
+    """Call after any change. A server that clears idle slots does so before it computes anything."""
+    if not server.caps.may_overwrite_window:
+        return
+    serving = [attempt.slot for attempt in server.serving()]
+    idle = [slot for slot in server.table.slots if slot not in serving and not slot.cache.is_empty]
+    if len(serving) + (0 if server.caps.clears_idle_slots else len(idle)) > 1:
+        for slot in filter(None, (*idle, *serving)):
+            slot.cache.was_crowded = True
+
+
+def _runs_alone(job: Job, server: Server) -> bool:
+    caps = server.caps
+    # Another request's start could clear the slot that was prepared for it, and send it to the RAM cache.
+    may_be_misled = not job.request.can_be_pinned and caps.distrusts_ram_cache and caps.clears_idle_slots is not False
+    return may_be_misled or (caps.may_mix_slots and job.runs_alone)
+
+
+def _with_reply(job: Job, prompt: int, generated: int, server: Server) -> int:
+    """Agents ask for a `max_tokens` far above what they use."""
+    reply = generated + _usual_reply_tokens(server)
+    if job.request.max_tokens is not None:
+        reply = min(reply, job.request.max_tokens)
+    return prompt + reply * max(1, job.request.width)
+
+
+def _usual_reply_tokens(server: Server) -> int:
+    return int(max(_MIN_REPLY_TOKENS, min(2 * (server.costs.reply_tokens or 0), server.info.context_tokens / 16)))

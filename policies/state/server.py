@@ -1,0 +1,201 @@
+"""All that is known about one loaded model on one server."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+from policies.cache import trust
+from policies.cache.capabilities import Capabilities
+from policies.cache.catalog import Catalog, Match, SaveLocation
+from policies.cache.costs import MIN_GAIN_TOKENS, Costs
+from policies.cache.slot_cache import Ending, Scope, SlotCache
+from policies.commands import Command, Log, Tally
+from policies.conversations.registry import Conversation
+from policies.events import ModelInfo, Reading
+from policies.prompts.tokens import Tokens, common_prefix
+from policies.state.jobs import Attempt, Goal, Job, Phase
+from policies.state.slots import PendingPoll, Slot, SlotTable
+from policies.views import Loss
+
+_REMEMBERED_IN_RAM = 64
+
+
+class Server:
+    def __init__(
+        self,
+        id: int,
+        info: ModelInfo,
+        readings: tuple[Reading, ...],
+        catalog: Catalog,
+        all_jobs: dict[int, Job],
+        out: list[Command],
+        now: float,
+    ) -> None:
+        self.id, self.info, self.catalog, self.out = id, info, catalog, out
+        self.now = now  # of the event that is being handled
+        self.caps = Capabilities.of(info)
+        self.costs = Costs()
+        self.table: SlotTable[Attempt] = SlotTable(readings)
+        self.location = SaveLocation(info.label)
+        self.jobs: dict[Job, None] = {}  # all that have not ended
+        self.rendering: list[Job] = []
+        self.queue: list[Job] = []
+        self.in_ram: dict[Conversation, SlotCache] = {}  # what the server's RAM cache may hold, oldest first
+        self.poisoned: dict[Slot, int] = {}  # tokens with NaN, until they are cleaned
+        self.faults = 0  # times that non-finite logits were confirmed
+        self.prefill_ends: set[int] = set()  # of all the proxy's prefills
+        self.first_lora: str | None = None
+        self.was_used_before = any(reading.task_id is not None for reading in readings)
+        self.reports_sizes = any(reading.held_tokens is not None for reading in readings)
+        self.has_foreign_work = False
+        self.has_shifted = False  # `--cache-reuse` has been at work, so the RAM cache may hold approximate state
+        self.loss: Loss | None = None
+        self.fault: str | None = None  # why it must be taken out of service
+        self.progress_at = now
+        self.poll: PendingPoll[Attempt] | None = None  # the one that is on its way
+        self.poll_due_at = math.inf
+        self.polled_tick = 0
+        self.vain_polls = 0
+        self._all_jobs = all_jobs
+        self._seats: dict[Conversation, Slot] = {}
+
+    def log(
+        self, level: Literal["info", "warning", "error"], event: str, once: str | None = None, **more: object
+    ) -> None:
+        about = None if once is None else f"{self.info.label} {once}"
+        self.out.append(Log(level, event, {"upstream": self.info.label} | more, about))
+
+    def tally(self, metric: str, *labels: str, amount: float = 1) -> None:
+        self.out.append(Tally(metric, labels, amount))
+
+    def admit(self, job: Job) -> None:
+        if not self.jobs and not self.table.claims:
+            self.progress_at = self.now
+        self.jobs[job], self._all_jobs[job.id] = None, job
+
+    def dismiss(self, job: Job) -> None:
+        del self.jobs[job]
+        for waiting in (self.rendering, self.queue):
+            if job.current is None and job in waiting:
+                waiting.remove(job)
+
+    def observe_lora(self, lora: str) -> None:
+        self.first_lora = lora if self.first_lora is None else self.first_lora
+        is_mixed = lora != self.first_lora or self.was_used_before or self.has_foreign_work
+        self.caps.mixes_adapters |= self.info.has_adapters and is_mixed
+
+    def serving(self) -> Iterator[Attempt]:
+        return (attempt for attempt in self.table.claims if attempt.job.goal is Goal.SERVE)
+
+    def others_are_generating(self, job: Job) -> bool:
+        return any(attempt.job is not job and attempt.job.phase is not Phase.PREPARING for attempt in self.serving())
+
+    def slot_of(self, conversation: Conversation | None) -> Slot | None:
+        return self._seats.get(conversation) if conversation else None
+
+    def key(self, scope: Scope) -> str:
+        """In the prefix tree, and in a snapshot's record."""
+        return f"{self.caps.namespace or self.id}/{scope.owner}/{scope.lora}"
+
+    def sharing(self, scope: Scope, tokens: Tokens) -> Iterator[tuple[int, set[object]]]:
+        """Slots, caches in RAM and snapshots, by how many of `tokens` they hold, most first."""
+        for slot in self.table.slots:
+            self.catalog.tree.put(slot, self.key(slot.cache.scope or Scope()), slot.cache.known_tokens)
+        return self.catalog.tree.sharing(self.key(scope), tokens)
+
+    def best_snapshot(self, scope: Scope, tokens: "Tokens | None") -> Match | None:
+        if tokens is None or not self.caps.uses_snapshots:
+            return None
+        return self.catalog.best(self.key(scope), tokens, self.caps.memory.restores_in_part)
+
+    def covered(self, scope: Scope, tokens: "Tokens | None") -> int:
+        return best.reusable_tokens if (best := self.best_snapshot(scope, tokens)) else 0
+
+    def reusable(self, job: Job, cache: SlotCache) -> int:
+        if job.tokens is None or cache.scope is None or cache.scope.lora != job.scope.lora:
+            return 0
+        if not self.may_build_on(cache, job):
+            return 0
+        return self.caps.memory.reusable(cache, common_prefix(cache.known_tokens, job.tokens))
+
+    def may_reuse(self, cache: SlotCache, scope: Scope, tokens: Tokens, size: int) -> bool:
+        """For a call with the first `size` of these tokens."""
+        shared = common_prefix(cache.known_tokens, tokens) if self.caps.is_guarded else 0
+        return trust.is_safe(cache, scope, shared, size, self.caps)
+
+    def may_answer_from(self, cache: SlotCache, job: Job) -> bool:
+        """For the client's own request, which the proxy may be unable to render."""
+        if job.tokens is not None:
+            return self.may_reuse(cache, job.scope, job.tokens, len(job.tokens))
+        conversation, shared = job.conversation, 0
+        is_next_turn = job.extends and not job.change.may_drop_thoughts and not cache.window_floor
+        if conversation is not None and cache.conversation is conversation and cache.prompt and is_next_turn:
+            shared = conversation.prompt_tokens - MIN_GAIN_TOKENS
+        return trust.is_safe(cache, job.scope, shared, job.size_tokens, self.caps)
+
+    def may_build_on(self, cache: SlotCache, job: Job) -> bool:
+        """Whether the slot can safely be brought to the job's prompt, if need be in several calls."""
+        if job.tokens is None or not self.caps.distrusts_ram_cache:
+            return self.may_answer_from(cache, job)
+        shared = max(MIN_GAIN_TOKENS, common_prefix(cache.known_tokens, job.tokens))
+        return self.may_reuse(cache, job.scope, job.tokens, min(len(job.tokens), trust.longest_without_swap(shared)))
+
+    def seat(self, job: Job, slot: Slot) -> None:
+        """The slot now belongs to the job's conversation. Its tokens stay until a call replaces them."""
+        cache = slot.cache
+        if cache.conversation is job.conversation:
+            return
+        if (evicted := cache.conversation) is not None:
+            if cache.is_live:
+                self.tally("evictions", evicted.role)
+            self.unseat(slot)
+            # The server copies a slot to its RAM cache only when less than half of it is kept.
+            theirs = evicted.fingerprint
+            has_same_start = job.prompt is not None and job.prompt.fingerprint.preamble == theirs.preamble
+            if not has_same_start or theirs.preamble_chars * 2 < theirs.chars:
+                self._remember_in_ram(evicted, cache)
+        if (previous := self.slot_of(job.conversation)) is not None:
+            self.unseat(previous)
+        if job.conversation is not None:
+            cache.conversation = job.conversation
+            self._seats[job.conversation] = slot
+
+    def unseat(self, slot: Slot) -> None:
+        cache = slot.cache
+        if cache.conversation is not None:
+            del self._seats[cache.conversation]
+        cache.tokens = cache.known_tokens
+        cache.conversation = cache.prompt = None
+
+    def replace(self, slot: Slot, cache: SlotCache) -> None:
+        """What the slot held is gone. A job that holds it keeps its conversation's seat, unless it erases the slot."""
+        holder = slot.holder
+        if isinstance(holder, Attempt) and holder.job.conversation is slot.cache.conversation and not holder.job.erases:
+            cache.conversation = slot.cache.conversation
+        else:
+            self.unseat(slot)
+        if not cache.is_known:
+            cache.window_floor = slot.cache.window_floor
+        slot.cache = cache
+
+    def forget(self, slot: Slot, held_tokens: int = 0) -> None:
+        """The slot holds something, but the proxy cannot say what."""
+        self.replace(slot, SlotCache(is_known=False, held_tokens=held_tokens))
+
+    def forget_in_ram(self, conversation: Conversation) -> None:
+        self.catalog.tree.remove(self.in_ram.pop(conversation, None))
+
+    def leave_tree(self) -> None:
+        for holder in (*self.table.slots, *self.in_ram.values()):
+            self.catalog.tree.remove(holder)
+
+    def _remember_in_ram(self, conversation: Conversation, cache: SlotCache) -> None:
+        if self.caps.has_ram_cache is False:
+            return
+        self.forget_in_ram(conversation)
+        if len(self.in_ram) >= _REMEMBERED_IN_RAM:
+            self.forget_in_ram(next(iter(self.in_ram)))
+        copy = self.in_ram[conversation] = SlotCache(
+            scope=cache.scope, tokens=cache.tokens, ending=Ending.REPLY, held_tokens=cache.held_tokens
+        )
+        self.catalog.tree.put(copy, self.key(cache.scope or Scope()), copy.tokens)

@@ -1,0 +1,177 @@
+"""What the engine shows of itself. The values of the string enums are released, in JSON, headers and labels."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+from policies.prompts.tokens import Tokens
+
+
+class Role(StrEnum):
+    MAIN = "main"
+    SUB_AGENT = "sub-agent"
+    SIDE = "side"
+
+
+class Reason(StrEnum):
+    """Why a request got its slot."""
+
+    WARM = "warm"
+    EMPTY = "empty"
+    SPARE = "spare"
+    PREFIX = "prefix"
+    EVICT = "evict"
+    CLIENT = "client"
+    SERVER = "server"
+
+
+class Cause(StrEnum):
+    """Why a request missed the cache."""
+
+    NEW_CONVERSATION = "new-conversation"
+    EVICTED = "evicted"
+    SYSTEM_CHANGED = "system-prompt-changed"
+    TOOLS_CHANGED = "tools-changed"
+    TOOLS_REORDERED = "tools-reordered"
+    MESSAGE_EDITED = "message-edited"
+    THOUGHTS_DROPPED = "thoughts-dropped"
+    NO_CHECKPOINT = "no-checkpoint"
+    RESTORE_FAILED = "restore-failed"
+    SERVER_RESTARTED = "server-restarted"
+    LORA_CHANGED = "lora-changed"
+
+
+class Activity(StrEnum):
+    QUEUE = "queue"
+    RESTORE = "restore"
+    PREFILL = "prefill"
+    SAVE = "save"
+    GENERATE = "generate"
+
+
+class SlotState(StrEnum):
+    EMPTY = "empty"
+    WARM = "warm"
+    SPARE = "spare"
+    BUSY = "busy"
+    SAVING = "saving"
+    UNSURE = "unsure"
+
+
+class Verdict(Enum):
+    """How a job, or one attempt at it, has ended."""
+
+    DONE = auto()  # for a request: the server's answer or refusal is the client's
+    FAILED = auto()
+    LEFT = auto()
+    QUEUE_FULL = auto()
+    DISPLACED = auto()  # it lost its slot, or needs room first
+    FALSE_ALARM = auto()  # its reply was stopped for a check that found nothing
+    OVERFLOW = auto()
+    NON_FINITE = auto()
+    REROUTED = auto()  # its server is gone, and it may be offered again
+    LOST = auto()
+
+
+class LossKind(StrEnum):
+    DOWN = "upstream_down"
+    LOADING = "upstream_loading"
+    FAULTY = "upstream_faulty"
+    STALLED = "upstream_stalled"
+    SHUTDOWN = "shutting_down"
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """Why a server can no longer be used."""
+
+    kind: LossKind
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    cause: Cause
+    message: int | None
+    at_token: int
+    tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    phase: Activity
+    start: float
+    end: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JobView:
+    conversation: int | None = None
+    role: Role | None = None
+    slot: int | None = None
+    reason: Reason | None = None
+    is_queued: bool = False
+    is_unassigned: bool = False  # the server has picked its slot, and no poll has shown which
+    is_exposed: bool = False  # another request's NaN could reach it
+    steps: tuple[str, ...] = ()
+    spans: tuple[Span, ...] = ()
+    first_token_at: float | None = None
+    prompt_tokens: int = 0
+    prefilled_tokens: int = 0
+    reply_tokens: int = 0
+    prefill_seconds: float = 0.0
+    miss: Miss | None = None
+    divergence: tuple[Tokens, Tokens, Tokens] | None = None  # before the change, as it was, and as it is
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    id: str
+    flags: str
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class SlotView:
+    id: int
+    state: SlotState
+    conversation: int | None
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    snapshots: bool
+    rewind: str | None
+    clears_idle_slots: bool | None
+    has_ram_cache: bool | None
+    shares_pool: bool | None
+    ubatch: int
+
+
+@dataclass(frozen=True, slots=True)
+class ServerView:
+    queued: int
+    is_in_use: bool
+    progress_at: float
+    traits: Traits
+    advice: tuple[Advice, ...]
+    slots: tuple[SlotView, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ConversationView:
+    id: int
+    role: Role
+    parent: int | None
+    turns: int
+    prompt_tokens: int
+    running: bool
+    seen_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    conversations: int
+    snapshots: int
+    snapshot_bytes: int

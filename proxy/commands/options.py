@@ -1,0 +1,58 @@
+"""Command-line values that more than one command takes, or that need parsing."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from policies.prompts.profiles import Profile, parse_profile
+from proxy.addresses import listen_address, upstream_url
+
+DEFAULT_UPSTREAM = "http://127.0.0.1:8080"
+DEFAULT_LISTEN = "127.0.0.1:8081"
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?")
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A value whose parser raises ValueError with the cause. In a variable, commas separate several."""
+
+    envvar_list_splitter = ","
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def size_in_bytes(text: str) -> int:
+    """`64MiB`, `64M` and `64Mi` are binary, `64MB` is decimal."""
+    typed = text.strip().upper()
+    if (match := _SIZE.fullmatch(typed)) is None or float(match[1]) == 0:
+        raise ValueError(f"{text!r} is not a size such as 512MiB or 20GB")
+    base = 1000 if typed.endswith("B") and not match[3] else 1024
+    return int(float(match[1]) * base ** " KMGT".index(match[2] or " "))
+
+
+def _profile(path: str) -> Profile:
+    try:
+        return parse_profile(Path(path.strip()).expanduser().read_bytes())
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+URL = Parsed("url", upstream_url)
+ADDRESS = Parsed("host:port", listen_address)
+SIZE = Parsed("size", size_in_bytes)
+PROFILE = Parsed("file", _profile)
+
+proxy_url = click.option(
+    "--url", type=URL, default=f"http://{DEFAULT_LISTEN}", envvar="USHER_URL", show_envvar=True, help="The proxy."
+)

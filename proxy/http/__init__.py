@@ -1,0 +1,1 @@
+"""The side that faces clients: routes, request bodies, wire formats and replies."""

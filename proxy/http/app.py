@@ -1,0 +1,196 @@
+"""The proxy's routes, and the one place where an error becomes a reply."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Middleware
+from prometheus_client import generate_latest
+
+from proxy import headers
+from proxy.errors import ClientGone, Code, ProxyError
+from proxy.http import bodies, dialects, status, stream_routes
+from proxy.http.dialects.base import Dialect
+from proxy.http.downstream import Downstream
+from proxy.http.exchange import Exchange
+from proxy.http.incoming import Incoming
+from proxy.http.passthrough import pass_through
+from proxy.http.resumable import Recording, Recordings
+from proxy.llama import sse
+from proxy.llama.client import Refused, Unreachable
+from proxy.telemetry import metrics
+from proxy.telemetry.trace import Trace
+from proxy.upstream.fleet import Fleet
+
+_PAGE_FILES = {
+    "": ("index.html", "text/html"),
+    "page.js": ("page.js", "text/javascript"),
+    "page.css": ("page.css", "text/css"),
+}
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
+_UNAUTHORIZED = {"error": {"message": "Invalid API Key", "type": "authentication_error", "code": 401}}
+
+
+class App:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet, self._settings = fleet, fleet.settings
+        self._recordings = Recordings()
+        self.budget = bodies.Budget(fleet.settings.max_buffered, self._recordings.forget_oldest)
+        self.is_draining = False
+        self.in_progress: set[asyncio.Task[object]] = set()
+
+    def web_application(self, *middlewares: Middleware) -> web.Application:
+        application = web.Application(middlewares=middlewares)
+        application.add_routes(
+            [
+                web.get("/metrics", self._metrics),
+                web.get("/usher/health", self._health),
+                web.get("/usher/ready", self._ready),
+                web.get("/usher/status", self._status),
+                web.get("/usher", self._to_page),
+                web.get(r"/usher/{file:(page\.js|page\.css)?}", self._page),
+                web.route("*", r"/{path:[\s\S]*}", self._proxy),
+            ]
+        )
+        return application
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        status.update_gauges(self.fleet, self.budget)
+        return web.Response(
+            body=generate_latest(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        )
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return _json({"status": "ok"})
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        upstreams = self.fleet.upstreams
+        if not self.is_draining and any(each.is_ready and not each.is_starting for each in upstreams):
+            return _json({"status": "ready"})
+        why = "draining" if self.is_draining else str(upstreams[0].refusal("") or "connecting")
+        return _json({"status": "not ready", "why": why}, 503)
+
+    async def _status(self, request: web.Request) -> web.Response:
+        credentials = headers.credentials_of(request.headers)
+        if not await self.fleet.may_see_status(credentials):
+            return _json(_UNAUTHORIZED, 401)
+        return _json(status.status(self.fleet, headers.key_digest(credentials)))
+
+    async def _to_page(self, _: web.Request) -> web.Response:
+        return web.Response(status=308, headers={"Location": "usher/"})
+
+    async def _page(self, request: web.Request) -> web.Response:
+        name, kind = _PAGE_FILES[request.match_info["file"]]
+        body = files("proxy.http").joinpath("static", name).read_bytes()
+        return web.Response(
+            body=body, content_type=kind, charset="utf-8", headers={"Content-Security-Policy": _PAGE_POLICY}
+        )
+
+    async def _proxy(self, request: web.Request) -> web.StreamResponse:
+        dialect = dialects.BY_PATH.get(request.path) if request.method == "POST" else None
+        if dialect is None or not request.headers.get(headers.RESUME_HEADER):
+            downstream = Downstream(request, self._settings.client_timeout)
+            await self._answer(request, dialect, downstream)
+            return downstream.response
+        recording = Recording(request, self._settings.client_timeout, self.budget)
+        task = asyncio.create_task(self._answer(request, dialect, recording))
+        try:
+            await asyncio.wait([task])
+        finally:
+            if not recording.is_resumable:
+                task.cancel()
+            if not task.done():
+                recording.leave()
+        if not task.cancelled():
+            task.result()
+        else:  # stopped, which the server shows as a stream that simply ends
+            await recording.open(200, {"Content-Type": "text/event-stream"})
+        return recording.response
+
+    async def _answer(self, request: web.Request, dialect: Dialect | None, downstream: Downstream) -> None:
+        trace = self.fleet.driver.journal.start(dialect.name) if dialect else Trace("other")
+        task = asyncio.current_task()
+        assert task is not None
+        self.in_progress.add(task)
+        try:
+            await self._answer_errors(
+                request, downstream, trace, lambda: self._serve(request, dialect, downstream, trace)
+            )
+        except ClientGone:
+            downstream.cut()
+        finally:
+            self.in_progress.discard(task)
+            if dialect is not None:
+                self.fleet.driver.journal.finish(trace, trace.result or "client_left")
+                trace.report()
+
+    async def _serve(self, request: web.Request, dialect: Dialect | None, downstream: Downstream, trace: Trace) -> None:
+        if self.is_draining and not request.path.startswith("/v1/stream"):
+            raise ProxyError(Code.SHUTTING_DOWN, "the proxy is shutting down")
+        with self.budget.share() as share:
+            body = await bodies.read_body(request, self._settings, share)
+            if dialect is None:
+                if await stream_routes.serve(request, body, self.fleet, self._recordings, downstream):
+                    return await downstream.end()
+                return await pass_through(request, body, share, self.fleet, downstream)
+            try:
+                fields = await bodies.parse_object(body, self._settings, share)
+            except ProxyError:
+                if not await self.fleet.may_see_status(headers.credentials_of(request.headers)):
+                    raise Refused(401, orjson.dumps(_UNAUTHORIZED), {"Content-Type": "application/json"}) from None
+                raise
+            incoming = Incoming(request, dialect, body, fields, share, downstream)
+            if isinstance(downstream, Recording):
+                await self._record(incoming, downstream)
+            await bodies.aside(body, incoming.read_prompt)
+            return await Exchange(incoming, self.fleet, trace).run()
+
+    async def _record(self, incoming: Incoming, recording: Recording) -> None:
+        """As on the server, any request under a stream's name ends that stream."""
+        sent = incoming.request.headers
+        owner, name = self.fleet.owner_of(sent), sent[headers.RESUME_HEADER]
+        self._recordings.stop(owner, name)
+        if incoming.is_stream:
+            self._recordings.add(owner, name, recording)  # at once, since the page may be reloaded while a server wakes
+            if not await self.fleet.resume_streams(incoming.model, headers.credentials_of(sent)):
+                self._recordings.forget(owner, name)
+
+    async def _answer_errors(
+        self, request: web.Request, downstream: Downstream, trace: Trace, serve: Callable[[], Awaitable[None]]
+    ) -> None:
+        dialect = dialects.for_errors(request.path)
+        try:
+            return await serve()
+        except Refused as refusal:
+            trace.status, trace.result = refusal.status, "upstream_error"
+            if not downstream.is_open:
+                return await downstream.send(refusal.status, refusal.headers, refusal.body)
+            body = sse.json_object(refusal.body)
+            body = body if isinstance(body.get("error"), dict) else {"error": {"message": str(refusal)}}
+            is_cut = False
+        except (ProxyError, Unreachable) as failure:
+            error = (
+                failure
+                if isinstance(failure, ProxyError)
+                else ProxyError(Code.UPSTREAM_DOWN, f"cannot reach llama-server ({failure})")
+            )
+            failure.__traceback__ = failure.__context__ = None  # a cycle through this frame would keep the body
+            metrics.errors.labels(error.code).inc()
+            trace.status, trace.result = error.status, error.code
+            body = dialect.error_body(error)
+            if not downstream.is_open:
+                return await downstream.send_json(error.status, error.headers, body)
+            is_cut = error.code is not Code.NON_FINITE_LOGITS
+        if downstream.is_between_events:
+            await downstream.write(dialect.error_event(body))
+        if is_cut:
+            return downstream.cut()
+        return await downstream.end()
+
+
+def _json(body: object, code: int = 200) -> web.Response:
+    return web.Response(
+        body=orjson.dumps(body), status=code, content_type="application/json", headers={"Cache-Control": "no-store"}
+    )

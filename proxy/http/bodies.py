@@ -1,0 +1,171 @@
+"""Request bodies: reading them within the limits, and the one change that the proxy makes to them."""
+
+import asyncio
+import codecs
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from policies.prompts.fingerprint import Json
+from proxy.errors import Code, ProxyError
+from proxy.settings import Settings
+
+# About what Python needs for each object or array, each value and each key.
+_PARSED_BYTES = {b"{": 256, b"[": 128, b",": 64, b":": 96}
+_PARSED_LIMIT_BYTES = 256 * 2**20
+_LARGE_BYTES = 2**20
+_Result = TypeVar("_Result")
+
+
+class _Named(msgspec.Struct):
+    model: str = ""
+
+
+class Budget:
+    """The bytes of all requests and replies that are held in memory at one time."""
+
+    def __init__(self, limit: int, reclaim: Callable[[], bool]) -> None:
+        """`reclaim` frees something that is only kept in case, and says whether there was any."""
+        self.limit, self.reclaim = limit, reclaim
+        self.used = 0
+
+    @contextmanager
+    def share(self) -> Iterator["Share"]:
+        share = Share(self)
+        try:
+            yield share
+        finally:
+            self.used -= share.used
+
+
+class Share:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.used = 0
+
+    def take(self, size: int) -> None:
+        while self._budget.used + size > self._budget.limit and self._budget.reclaim():
+            pass
+        if self._budget.used + size > self._budget.limit:
+            limit = self._budget.limit
+            raise ProxyError(Code.BUFFERS_FULL, f"the requests in progress fill all {limit} bytes of --max-buffered")
+        self._budget.used += size
+        self.used += size
+
+    def take_estimate(self, size: int) -> None:
+        """It is capped, so that a request that runs alone still has room for its body and its reply."""
+        self.take(min(size, max(0, self._budget.limit // 2 - self.used)))
+
+
+async def read_body(request: web.BaseRequest, settings: Settings, share: Share) -> bytes:
+    """Decompressed, if it was compressed."""
+    limit = settings.max_body_size
+    too_large = f"the request body is larger than {limit} bytes (--max-body-size)"
+    if (request.content_length or 0) > limit:
+        raise ProxyError(Code.BODY_TOO_LARGE, too_large)
+    chunks, size = [], 0
+    try:
+        while not request.content.at_eof():
+            async with asyncio.timeout(settings.client_timeout):
+                chunk = await request.content.readany()
+            size += len(chunk)
+            if size > limit:
+                raise ProxyError(Code.BODY_TOO_LARGE, too_large)
+            share.take(len(chunk))
+            if size > _LARGE_BYTES:
+                share.take_estimate(2 * len(chunk))  # for the parsed strings, and the copy that goes to the server
+            chunks.append(chunk)
+    except TimeoutError:
+        raise ProxyError(Code.CLIENT_TIMEOUT, "the request body stopped arriving (--client-timeout)") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise ProxyError(Code.BAD_REQUEST, "the request body does not match its length or encoding") from None
+    return b"".join(chunks)
+
+
+def json_text(body: bytes) -> bytes:
+    """llama-server's parser skips a BOM, and stops at a NUL byte."""
+    return body.removeprefix(codecs.BOM_UTF8).partition(b"\0")[0]
+
+
+async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
+    """A body of many small values takes far more memory than its bytes, so that is counted before it is parsed."""
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in body[:2]:
+        raise ProxyError(Code.BAD_REQUEST, "the request body is UTF-16 or binary; it must be JSON in UTF-8")
+    text = json_text(body)
+    size = await aside(body, lambda: _values_bytes(text))
+    if len(text) > _LARGE_BYTES:
+        if not text.isascii() or b"\\u" in text:
+            size += 3 * len(text)  # one emoji makes Python store its whole string at four bytes a character
+        if size > (limit := min(settings.max_buffered, max(_PARSED_LIMIT_BYTES, 4 * settings.max_body_size))):
+            flag = "--max-buffered" if limit == settings.max_buffered else "--max-body-size"
+            raise ProxyError(Code.BODY_TOO_LARGE, f"parsing the request body would take over {limit} bytes ({flag})")
+    share.take_estimate(size)
+    return await aside(body, lambda: _parse(text, settings.max_nesting))
+
+
+async def aside(body: bytes, work: Callable[[], _Result]) -> _Result:
+    """Work on a large body runs in a thread, so that the streams go on."""
+    return await asyncio.to_thread(work) if len(body) > _LARGE_BYTES else work()
+
+
+def named_model(body: bytes) -> str:
+    """Builds nothing of the body's other values."""
+    try:
+        return msgspec.json.decode(json_text(body), type=_Named).model
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+        return ""
+
+
+def with_fields(body: bytes, fields: Json) -> bytes:
+    """Appends them, and so leaves every other byte alone. Of two equal keys the server takes the last."""
+    if not fields:
+        return body
+    text = json_text(body)
+    return b"".join((memoryview(text)[: text.rindex(b"}")], b",", msgspec.json.encode(fields)[1:]))
+
+
+def integer(body: Json, *names: str) -> int | None:
+    """The first of these fields that is set, as llama-server reads it: fractions are cut, and 32 bits wrap."""
+    value = next((body[name] for name in names if body.get(name) is not None), None)
+    return (int(value) + 2**31) % 2**32 - 2**31 if isinstance(value, int | float) else None
+
+
+def _values_bytes(text: bytes) -> int:
+    """The memory that the parsed values take, apart from the text of the strings."""
+    size = 0
+    unescaped, is_in_string = text.replace(b"\\\\", b"").replace(b'\\"', b""), False
+    for start in range(0, len(unescaped), _LARGE_BYTES):
+        pieces = unescaped[start : start + _LARGE_BYTES].split(b'"')
+        syntax = b"".join(pieces[is_in_string::2])
+        size += sum(syntax.count(mark) * cost for mark, cost in _PARSED_BYTES.items())
+        is_in_string ^= len(pieces) % 2 == 0
+    return size
+
+
+def _parse(text: bytes, max_nesting: int) -> Json:
+    too_deep = f"the request body nests deeper than {max_nesting} levels (--max-nesting)"
+    try:
+        value = msgspec.json.decode(text)  # orjson would first reserve twelve times the text's size
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ProxyError(Code.BAD_REQUEST, f"the request body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise ProxyError(Code.BAD_REQUEST, too_deep) from None
+    if not isinstance(value, dict):
+        raise ProxyError(Code.BAD_REQUEST, "the request body must be a JSON object")
+    if _is_deeper(value, max_nesting):
+        raise ProxyError(Code.BAD_REQUEST, too_deep)
+    return value
+
+
+def _is_deeper(value: Json, limit: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(limit):
+        children = (parent.values() if type(parent) is dict else parent for parent in level)
+        level = [child for siblings in children for child in siblings if type(child) in (dict, list)]
+        if not level:
+            return False
+    return True

@@ -1,0 +1,112 @@
+"""What the proxy needs to know about a wire format. The defaults are OpenAI's."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from policies.calls import Answered
+from policies.prompts.fingerprint import Fingerprint, Json, chat_fingerprint
+from policies.prompts.profiles import KeepAlive
+from proxy.errors import ProxyError
+from proxy.llama import sse
+from proxy.llama.client import Llama
+
+COMMENT = b":\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    fingerprint: Fingerprint
+    chat: Json | None = None  # None if it cannot be rendered into tokens
+
+
+@dataclass(slots=True)
+class Reply:
+    """What has been read of the server's answer so far."""
+
+    prompt_tokens: int | None = None
+    reused_tokens: int | None = None
+    reply_tokens: int = 0
+    prefill_seconds: float | None = None
+    reply_seconds: float | None = None
+    accepted_drafts: int | None = None
+    tool_arguments: list[str] = field(default_factory=list)
+    is_finished: bool = False
+    was_cut_off: bool = False  # by a limit on its length, as far as the dialect tells
+    error: str | None = None
+    head: Json = field(default_factory=dict)  # the fields that name the reply in each of its events
+
+    def read_timings(self, timings: Any) -> None:
+        if not isinstance(timings, dict) or "prompt_n" not in timings:
+            return
+        self.reused_tokens = max(0, timings.get("cache_n", 0))
+        self.prompt_tokens = self.reused_tokens + timings["prompt_n"]
+        self.reply_tokens = timings.get("predicted_n", 0)
+        self.prefill_seconds = (timings.get("prompt_ms") or 0) / 1e3
+        self.reply_seconds = (timings.get("predicted_ms") or 0) / 1e3
+        self.accepted_drafts = timings.get("draft_n_accepted")
+
+    def add_tool_arguments(self, text: str, *, starts_call: bool) -> None:
+        if starts_call or not self.tool_arguments:
+            self.tool_arguments.append("")
+        self.tool_arguments[-1] += text
+
+    def answered(self, *, reached_client: bool) -> Answered:
+        values = (value for text in self.tool_arguments for value in sse.json_object(text.encode()).values())
+        return Answered(
+            prompt_tokens=self.prompt_tokens,
+            reused_tokens=self.reused_tokens,
+            reply_tokens=self.reply_tokens,
+            prefill_seconds=self.prefill_seconds,
+            reply_seconds=self.reply_seconds,
+            accepted_drafts=self.accepted_drafts,
+            tool_arguments=tuple(v for v in values if isinstance(v, str)) if self.tool_arguments else None,
+            reached_client=reached_client,
+        )
+
+
+class Dialect(ABC):
+    name: str
+    can_be_pinned = True
+    count_route: str | None = None  # where the server counts such a prompt's tokens
+    usual_keep_alive: KeepAlive = "comment"
+    may_repeat_progress = True  # its progress events carry nothing else, so a second attempt can send them again
+
+    def prompt(self, body: Json) -> Prompt | None:
+        """None if the body holds several prompts. A malformed body raises TypeError, KeyError or AttributeError."""
+        fingerprint = chat_fingerprint(chat := self.chat_form(body))
+        return Prompt(fingerprint, None if fingerprint.has_media else chat)
+
+    def chat_form(self, body: Json) -> Json:
+        return body
+
+    @abstractmethod
+    def read_event(self, data: Json, reply: Reply) -> str:
+        """Returns the generated text in it: content, thoughts or tool arguments."""
+
+    @abstractmethod
+    def read_body(self, data: Json, reply: Reply) -> str:
+        """The same for a reply that is not streamed."""
+
+    async def count(self, llama: Llama, path: str, body: Json) -> int:
+        """The prompt's tokens, by the server. Raises Refused on a build that cannot count them."""
+        return await llama.count_tokens(self.count_route or f"{path}/input_tokens", body)
+
+    def keep_alive_event(self, reply: Reply) -> bytes:
+        return COMMENT
+
+    def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
+        """Empty where the server reports no progress either."""
+        return b""
+
+    def error_body(self, error: ProxyError) -> Json:
+        return openai_error(error)
+
+    def error_event(self, body: Json) -> bytes:
+        return sse.encode(body)
+
+
+def openai_error(error: ProxyError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
+    return {"error": {"message": f"llama-usher: {error}", "type": kind, "param": None, "code": error.code}}

@@ -1,0 +1,45 @@
+"""OpenAI's chat completions."""
+
+from policies.prompts.fingerprint import Json
+from proxy import clock
+from proxy.http.dialects.base import Dialect, Reply
+from proxy.llama import sse
+
+
+class Chat(Dialect):
+    name = "chat"
+    usual_keep_alive = "event"
+
+    def read_event(self, data: Json, reply: Reply) -> str:
+        if not reply.head:
+            reply.head = {name: data[name] for name in ("id", "object", "model") if name in data}
+        return self._read(data, "delta", reply)
+
+    def read_body(self, data: Json, reply: Reply) -> str:
+        return self._read(data, "message", reply)
+
+    def keep_alive_event(self, reply: Reply) -> bytes:
+        return sse.encode(_chunk({}) | reply.head)
+
+    def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
+        return sse.encode(_chunk({"role": "assistant", "content": None}) | {"prompt_progress": progress})
+
+    def _read(self, data: Json, key: str, reply: Reply) -> str:
+        reply.read_timings(data.get("timings"))
+        text = ""
+        for choice in data.get("choices") or ():
+            reply.is_finished |= bool(choice.get("finish_reason"))
+            reply.was_cut_off |= choice.get("finish_reason") == "length"
+            message = choice.get(key) or {}
+            text += (message.get("reasoning_content") or "") + (message.get("content") or "")
+            for call in message.get("tool_calls") or ():
+                arguments = call.get("function", {}).get("arguments") or ""
+                reply.add_tool_arguments(arguments, starts_call="id" in call)
+                text += arguments
+        return text
+
+
+def _chunk(delta: Json) -> Json:
+    """Before the server has named the reply. With `object` empty, as Azure has it, SDKs take no id or model from it."""
+    head = {"id": "", "object": "", "created": int(clock.now()), "model": ""}
+    return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}

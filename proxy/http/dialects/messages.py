@@ -1,0 +1,118 @@
+"""Anthropic's Messages."""
+
+import re
+
+import msgspec
+
+from policies.prompts.fingerprint import Json
+from proxy.errors import ProxyError
+from proxy.http.dialects.base import Dialect, Reply
+from proxy.llama import sse
+
+# llama-server blanks this stamp, which differs in every request of Claude Code's.
+_BILLING_STAMP = re.compile(r"\A(x-anthropic-billing-header:.*?cch=).{5};", re.DOTALL)
+_ERROR_TYPES = {403: "permission_error", 413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error"}
+
+
+class Messages(Dialect):
+    name = "messages"
+    can_be_pinned = False
+    count_route = "/v1/messages/count_tokens"
+    usual_keep_alive = "event"
+
+    def chat_form(self, body: Json) -> Json:
+        messages: list[Json] = []
+        if (system := body.get("system")) is not None:
+            texts = (_BILLING_STAMP.sub(r"\1fffff;", text) for text in _texts(system))
+            messages.append({"role": "system", "content": "".join(texts)})
+        for message in body["messages"]:
+            messages += _chat_messages(message["role"], message["content"])
+        chat: Json = {"messages": messages}
+        if tools := body.get("tools"):
+            chat["tools"] = [{"type": "function", "function": _function(tool)} for tool in tools]
+        if (body.get("tool_choice") or {}).get("type") in ("any", "tool"):
+            chat["tool_choice"] = "required"
+        if "chat_template_kwargs" in body:
+            chat["chat_template_kwargs"] = body["chat_template_kwargs"]
+        return chat
+
+    def read_event(self, data: Json, reply: Reply) -> str:
+        kind = data.get("type")
+        if kind == "content_block_delta":
+            delta = data["delta"]
+            if "partial_json" in delta:
+                reply.add_tool_arguments(delta["partial_json"], starts_call=False)
+            return str(delta.get("text") or delta.get("thinking") or delta.get("partial_json") or "")
+        if kind == "content_block_start" and data["content_block"]["type"] == "tool_use":
+            reply.add_tool_arguments("", starts_call=True)
+        elif kind in ("message_start", "message_delta"):
+            _read_usage(data.get("message", data).get("usage", {}), reply)
+            reply.is_finished |= kind == "message_delta"
+            reply.was_cut_off |= data.get("delta", {}).get("stop_reason") == "max_tokens"
+        return ""
+
+    def read_body(self, data: Json, reply: Reply) -> str:
+        reply.is_finished, reply.was_cut_off = True, data.get("stop_reason") == "max_tokens"
+        _read_usage(data.get("usage", {}), reply)
+        text = ""
+        for block in data.get("content") or ():
+            text += block.get("text") or block.get("thinking") or ""
+            if block.get("type") == "tool_use":
+                reply.add_tool_arguments(msgspec.json.encode(block["input"]).decode(), starts_call=True)
+        return text
+
+    def keep_alive_event(self, reply: Reply) -> bytes:
+        return sse.encode({"type": "ping"}, "ping")
+
+    def error_body(self, error: ProxyError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": f"llama-usher: {error}", "code": error.code}}
+
+    def error_event(self, body: Json) -> bytes:
+        return sse.encode({"type": "error"} | body, "error")
+
+
+def _read_usage(usage: Json, reply: Reply) -> None:
+    if "input_tokens" in usage:
+        reply.reused_tokens = reused = usage.get("cache_read_input_tokens", 0)
+        reply.prompt_tokens = reused + usage["input_tokens"]
+    reply.reply_tokens = usage.get("output_tokens", 0)
+
+
+def _texts(content: str | list[Json]) -> list[str]:
+    return [content] if isinstance(content, str) else [block["text"] for block in content if block["type"] == "text"]
+
+
+def _function(tool: Json) -> Json:
+    parameters = tool.get("input_schema", {})
+    return {"name": tool.get("name", ""), "description": tool.get("description", ""), "parameters": parameters}
+
+
+def _chat_messages(role: str, content: str | list[Json]) -> list[Json]:
+    """The message itself, if it holds more than tool results, and then those."""
+    if isinstance(content, str):
+        return [{"role": role, "content": content}]
+    parts: list[Json] = []
+    calls: list[Json] = []
+    results: list[Json] = []
+    thoughts = ""
+    for block in content:
+        match block["type"]:
+            case "text":
+                parts.append({"type": "text", "text": block["text"]})
+            case "image":
+                parts.append({"type": "image", "source": block["source"]})
+            case "thinking":
+                thoughts += block["thinking"]
+            case "tool_use":
+                function = {"name": block["name"], "arguments": msgspec.json.encode(block.get("input", {})).decode()}
+                calls.append({"id": block.get("id", ""), "type": "function", "function": function})
+            case "tool_result":
+                result = block.get("content") or ""
+                has_image = isinstance(result, list) and any(part["type"] == "image" for part in result)
+                text = result if has_image else "".join(_texts(result))
+                results.append({"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": text})
+    if not (parts or calls or thoughts):
+        return results
+    extras = {"tool_calls": calls, "reasoning_content": thoughts}
+    return [{"role": role, "content": parts or ""} | {name: value for name, value in extras.items() if value}, *results]

@@ -1,0 +1,34 @@
+"""What the file of an empty slot says about the server's cache."""
+
+import itertools
+import struct
+
+from policies.calls import CacheLayout
+
+_MAGIC = b"qsgg"
+_VERSIONS = (2, 4)
+_HEADER_BYTES = (12, 28)  # of each version, with no tokens
+
+
+def read_layout(data: bytes) -> CacheLayout | None:
+    """None for an unknown format. After the tokens comes each attention cache: its streams, and their cells."""
+    try:
+        magic, version, words = struct.unpack_from("<4sII", data)
+        (streams,) = struct.unpack_from("<I", data, start := 12 + 4 * words)
+    except struct.error:
+        return None
+    end = start + 4 + 4 * streams
+    if magic != _MAGIC or version not in _VERSIONS or not streams or end > len(data) or any(data[start + 4 : end]):
+        return None
+    rest = data[end:]
+    return CacheLayout(streams, True if rest == data[start:end] else None if rest else False)
+
+
+def layout_of_size(size_bytes: int, slot_count: int) -> CacheLayout | None:
+    """For a file that the proxy cannot see. None unless just one layout gives that size."""
+    fitting = [
+        CacheLayout(streams, caches == 2)
+        for header, streams, caches in itertools.product(_HEADER_BYTES, {1, slot_count}, (1, 2))
+        if header + caches * (4 + 4 * streams) == size_bytes
+    ]
+    return fitting[0] if len(fitting) == 1 else None

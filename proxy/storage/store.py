@@ -1,0 +1,132 @@
+"""Snapshot files on the disk. The engine decides their names, and which to keep."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from policies.events import StoreOpened
+from policies.records import NAME_PREFIX, Snapshot, StoredModel
+from proxy.storage.index import FILE_NAME, Index, NewerFormat
+from proxy.telemetry.logs import log, warn_once
+
+_Stamp = tuple[int, int]  # a file's size and modification time
+
+
+class Store:
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.is_persistent = False
+        self._disk = ThreadPoolExecutor(1, "store")  # one thread keeps the writes in order
+        self._stamps: dict[str, _Stamp] = {}  # of the files that are kept
+
+    async def open(self) -> StoreOpened:
+        return await asyncio.wrap_future(self._disk.submit(self._load))
+
+    async def close(self) -> None:
+        for name in () if self.is_persistent else list(self._stamps):
+            self.delete(name)
+        await asyncio.wrap_future(self._later(self._index.close))
+
+    async def begin(self, name: str) -> None:
+        """Before the server writes the file."""
+        await asyncio.wrap_future(self._later(partial(self._index.begin, name)))
+
+    def is_whole(self, name: str, size_bytes: int) -> bool:
+        return (stamp := self._stamp(name)) is not None and stamp[0] == size_bytes
+
+    def is_intact(self, name: str) -> bool:
+        """True also for a file that the proxy cannot see."""
+        return name not in self._stamps or self._stamp(name) == self._stamps[name]
+
+    def keep(self, snapshot: Snapshot) -> None:
+        if snapshot.name in self._stamps:
+            self._later(partial(self._index.update, snapshot))
+        else:
+            stamp = self._stamps[snapshot.name] = snapshot.size_bytes, (self._stamp(snapshot.name) or (0, 0))[1]
+            self._later(partial(self._seal, snapshot, stamp[1]))
+
+    def keep_model(self, model: StoredModel) -> None:
+        self._later(partial(self._index.keep_model, model))
+
+    def delete(self, name: str) -> None:
+        self._later(partial(self._delete, name, self._stamps.pop(name, None)))
+
+    def take_scratch(self, name: str, *, reads: bool) -> bytes:
+        """Deletes a file that was saved only to be measured."""
+        assert self.folder is not None
+        data = b""
+        with contextlib.suppress(OSError):
+            data = (self.folder / name).read_bytes() if reads else b""
+        with contextlib.suppress(OSError):
+            (self.folder / name).unlink()
+        return data
+
+    def _stamp(self, name: str) -> _Stamp | None:
+        try:
+            stat = (self.folder / name).stat() if self.folder is not None else None
+        except OSError:
+            return None
+        return (stat.st_size, stat.st_mtime_ns) if stat else None
+
+    def _later(self, work: Callable[[], None]) -> Future[None]:
+        def attempt() -> None:
+            try:
+                work()
+            except (OSError, sqlite3.Error) as error:
+                warn_once("snapshot index not written", type(error).__name__, why=str(error))
+
+        return self._disk.submit(attempt)
+
+    # The methods below run on the disk thread.
+
+    def _load(self) -> StoreOpened:
+        self._index = self._open_index()
+        for name in self._index.unfinished():
+            self._later(partial(self._delete, name, None))
+        stored = []
+        for snapshot, modified_ns in self._index.finished():
+            self._stamps[snapshot.name] = snapshot.size_bytes, modified_ns
+            if self.is_intact(snapshot.name):
+                stored.append(snapshot)
+            else:
+                self.delete(snapshot.name)
+        return StoreOpened(tuple(stored), tuple(self._index.models()), self.folder is not None, self.is_persistent)
+
+    def _open_index(self) -> Index:
+        if self.folder is None:
+            return Index(None)
+        path = self.folder / FILE_NAME
+        try:
+            try:
+                index = Index(path)
+            except sqlite3.DatabaseError as error:
+                if isinstance(error, sqlite3.OperationalError):  # locked, read-only or full, but not damaged
+                    raise
+                log.warning("snapshot index damaged", kept_as=str(path.replace(path.with_suffix(".damaged"))))
+                index = Index(path)
+        except (OSError, sqlite3.Error, NewerFormat) as error:
+            log.warning("snapshots last for this run only", why=f"cannot use {path}: {error}")
+            return Index(None)
+        self.is_persistent = True
+        return index
+
+    def _seal(self, snapshot: Snapshot, modified_ns: int) -> None:
+        assert self.folder is not None
+        path = self.folder / snapshot.name
+        with contextlib.suppress(PermissionError, FileNotFoundError):  # the server may run as another user
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+            path.chmod(0o600)
+        self._index.finish(snapshot, modified_ns)
+
+    def _delete(self, name: str, stamp: _Stamp | None) -> None:
+        """A file that someone else has written since is no longer the proxy's to delete."""
+        assert self.folder is not None
+        if name.startswith(NAME_PREFIX) and Path(name).name == name and stamp in (None, self._stamp(name)):
+            (self.folder / name).unlink(missing_ok=True)
+        self._index.remove(name)

@@ -1,0 +1,105 @@
+"""The record of one request or background job, which the log, the metrics and the status page all read."""
+
+import itertools
+from dataclasses import asdict, dataclass, field
+
+from policies.prompts.fingerprint import Json
+from policies.views import Activity, JobView
+from proxy import clock
+from proxy.telemetry import metrics
+from proxy.telemetry.logs import log
+
+_ids = itertools.count(1)
+
+
+@dataclass(slots=True, eq=False)
+class Trace:
+    route: str
+    id: int = field(default_factory=lambda: next(_ids))
+    started_at: float = field(default_factory=clock.now)
+    ended_at: float | None = None
+    owner: str = ""
+    client: str | None = None
+    upstream: str | None = None
+    model: str | None = None
+    status: int | None = None
+    result: str | None = None
+    job: JobView = field(default_factory=JobView)  # as the engine last showed it
+    divergence_text: dict[str, str] | None = None
+
+    @property
+    def reused_tokens(self) -> int:
+        return max(0, self.job.prompt_tokens - self.job.prefilled_tokens)
+
+    @property
+    def queue_seconds(self) -> float:
+        return sum((span.end or clock.now()) - span.start for span in self.job.spans if span.phase is Activity.QUEUE)
+
+    def summary(self) -> Json:
+        """No prompt text, and no key."""
+        job = self.job
+        return {
+            "id": self.id,
+            "route": self.route,
+            "status": self.status,
+            "result": self.result,
+            "client": self.client,
+            "conversation": job.conversation,
+            "role": job.role,
+            "upstream": self.upstream,
+            "model": self.model,
+            "slot": job.slot,
+            "reason": job.reason,
+            "steps": job.steps,
+            "prompt_tokens": job.prompt_tokens,
+            "reused_tokens": self.reused_tokens,
+            "prefilled_tokens": job.prefilled_tokens,
+            "reply_tokens": job.reply_tokens,
+            "queue_s": round(self.queue_seconds, 3),
+            "prefill_s": round(job.prefill_seconds, 3),
+            "first_token_s": job.first_token_at and round(job.first_token_at - self.started_at, 3),
+            "duration_s": self.ended_at and round(self.ended_at - self.started_at, 3),
+            "miss": job.miss and asdict(job.miss) | {"seconds": round(job.miss.seconds, 3)},
+        }
+
+    def report(self) -> None:
+        """The log line and the metrics of a request that has ended."""
+        assert self.ended_at is not None
+        job, route = self.job, self.route
+        log.info("request", **{name: value for name, value in self.summary().items() if value is not None})
+        is_own_error = self.result not in ("answered", "relayed", "upstream_error", "client_left")
+        metrics.requests.labels(route, "proxy_error" if is_own_error else self.result).inc()
+        metrics.request_duration.labels(route).observe(self.ended_at - self.started_at)
+        if job.spans:
+            metrics.queue_wait.observe(self.queue_seconds)
+        if job.first_token_at is not None:
+            metrics.time_to_first_token.labels(route).observe(job.first_token_at - self.started_at)
+            if job.reply_tokens > 1:
+                per_token_s = (self.ended_at - job.first_token_at) / (job.reply_tokens - 1)
+                metrics.time_per_output_token.labels(route).observe(per_token_s)
+        if job.prompt_tokens:
+            metrics.tokens_reused.inc(self.reused_tokens)
+            metrics.prefill_time.observe(job.prefill_seconds)
+        if (miss := job.miss) is not None:
+            metrics.misses.labels(miss.cause).inc()
+            metrics.miss_tokens.labels(miss.cause).inc(miss.tokens)
+            metrics.miss_seconds.labels(miss.cause).inc(miss.seconds)
+
+
+class Journal:
+    """The traces in progress, and the latest finished ones."""
+
+    def __init__(self, length: int = 300) -> None:
+        self._length = length
+        self.running: dict[int, Trace] = {}
+        self.finished: list[Trace] = []
+
+    def start(self, route: str) -> Trace:
+        trace = Trace(route)
+        self.running[trace.id] = trace
+        return trace
+
+    def finish(self, trace: Trace, result: str) -> None:
+        trace.ended_at, trace.result = clock.now(), result
+        self.finished.append(self.running.pop(trace.id))
+        del self.finished[: -self._length]

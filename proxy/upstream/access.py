@@ -1,0 +1,90 @@
+"""API keys. The server alone says which are good; a client's request always goes up with the client's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from proxy import clock
+from proxy.headers import key_digest
+from proxy.llama.client import Llama, Refused, bearer
+from proxy.telemetry.logs import warn_once
+
+DENIED = (401, 403)  # a gateway may say either
+_TRUSTED_S = 10.0
+_MAX_KEYS = 1024
+
+
+class Access:
+    def __init__(self, anonymous: Llama, own_key: str | None) -> None:
+        self._anonymous = anonymous
+        self._own = bearer(own_key)
+        self._accepted_at = {key_digest(self._own): 0.0} if own_key else {}
+        self.is_needed = False
+        self.is_known = False  # the server has shown whether it wants a key
+        self.llama = anonymous  # for the proxy's own calls: its key, or else the last one that a client proved good
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.is_needed or bool(self.llama.credentials)
+
+    async def read_props(self) -> Any:
+        """Also finds out whether the server wants a key."""
+        attempts = [self.llama.credentials, self._own] if self.is_needed else [{}, self._own]
+        for credentials in attempts[:1] if attempts[0] == attempts[1] else attempts:
+            try:
+                props = await self._anonymous.using(credentials).get("/props")
+            except Refused as refusal:
+                if refusal.status not in DENIED:
+                    self.is_known |= refusal.status < 500
+                    raise
+                unauthorized = refusal
+                self.is_needed = self.is_known = True
+                if credentials and credentials == self._own:
+                    warn_once("upstream refuses --upstream-api-key", self._anonymous.url, upstream=self._anonymous.url)
+            else:
+                self.llama, self.is_needed, self.is_known = self._anonymous.using(credentials), bool(credentials), True
+                return props
+        self.llama = self._anonymous
+        raise unauthorized
+
+    async def check(self, credentials: Mapping[str, str]) -> None:
+        """Returns only if the server accepts the key, or wants none. Otherwise raises its answer."""
+        digest = key_digest(credentials) if self.is_needed else None
+        if digest is None or clock.now() - self._accepted_at.get(digest, 0.0) < _TRUSTED_S:
+            return
+        try:
+            await self._try(credentials)
+        except Refused as refusal:
+            if refusal.status in DENIED:
+                self._accepted_at.pop(digest, None)
+            raise
+        if len(self._accepted_at) >= _MAX_KEYS:
+            self._accepted_at.clear()
+        self._accepted_at[digest] = clock.now()
+        if not self.llama.credentials:
+            self.llama = self._anonymous.using(credentials)
+
+    async def _try(self, credentials: Mapping[str, str]) -> None:
+        llama = self._anonymous.using(credentials)
+        try:
+            await llama.get_when_awake("/props")
+        except Refused as refusal:
+            # Another kind of server lacks that route. Its list of models is a test only if that needs a key.
+            if refusal.status not in (400, 404) or not await self._guards_models():
+                raise
+            await llama.get_soon("/v1/models")
+
+    async def _guards_models(self) -> bool:
+        try:
+            await self._anonymous.get_soon("/v1/models")
+        except Refused as refusal:
+            return refusal.status in DENIED
+        return False
+
+    def was_accepted(self, credentials: Mapping[str, str]) -> bool:
+        """At any time, and not refused since. The proxy's own key counts until the server refuses it."""
+        return key_digest(credentials) in self._accepted_at
+
+    def expire(self) -> None:
+        """The server may come back with other keys, or with none."""
+        self._accepted_at = dict.fromkeys(self._accepted_at, 0.0)
+        self.llama = self._anonymous

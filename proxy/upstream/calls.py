@@ -1,0 +1,109 @@
+"""Makes one of the engine's calls on a server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from policies import calls
+from policies.calls import Failed, Failure, Result, Transferred
+from policies.commands import Send
+from policies.events import CallProgressed
+from policies.prompts.fingerprint import Json
+from proxy import clock
+from proxy.llama.client import Refused, Unreachable
+from proxy.llama.state_file import layout_of_size, read_layout
+from proxy.storage.store import Store
+from proxy.upstream.client import Client
+from proxy.upstream.connection import Connection
+
+
+class _TooLittleReuse(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    command: Send
+    connection: Connection
+    store: Store
+    client: Client | None
+    report: Callable[[CallProgressed], None]
+
+    async def run(self) -> Result:
+        try:
+            return await self._call()
+        except Refused as refusal:
+            kind = Failure.OVERFLOW if refusal.is_pool_overflow else Failure.REFUSED
+            return Failed(kind, str(refusal), refusal.status)
+        except Unreachable as error:
+            return self.cut_short(Failure.LOST, str(error))
+        except _TooLittleReuse:
+            return Failed(Failure.TOO_LITTLE_REUSE)
+
+    def cut_short(self, kind: Failure, message: str = "") -> Failed:
+        client = self.client if isinstance(self.command.call, calls.Forward) else None
+        return Failed(kind, message, partial=client.answered_so_far() if client else None)
+
+    async def _call(self) -> Result:
+        call, slot, llama = self.command.call, self.command.slot, self.connection.llama
+        if isinstance(call, calls.Forward):
+            assert self.client is not None
+            return await self.client.forward(self.command, self.connection)
+        if isinstance(call, calls.Prefill):
+            return await self._prefill(call)
+        assert slot is not None
+        if isinstance(call, calls.Erase):
+            return calls.Erased(await llama.erase(slot))
+        if isinstance(call, calls.CheckLogits):
+            prompt = call.prompt or (self.client and await self.client.tokens_to_replay(self.connection))
+            return calls.Checked(not prompt or await llama.logits_are_finite(prompt, slot, self._options(call)))
+        if isinstance(call, calls.Save) and call.is_scratch:
+            return self._measured(call.name, await llama.save(slot, call.name))
+        return (
+            await self._transfer(call, slot) if await self.connection.is_unchanged() else Failed(Failure.MODEL_CHANGED)
+        )
+
+    def _options(self, call: calls.Prefill | calls.CheckLogits) -> Json:
+        lora = {"lora": msgspec.json.decode(self.command.lora)} if self.command.lora else {}
+        return lora | ({} if call.is_cached else {"cache_prompt": False})
+
+    async def _prefill(self, call: calls.Prefill) -> calls.Prefilled:
+        connection, client = self.connection, self.client if call.is_for_client else None
+        wanted = [
+            await connection.renderer.delimiter(call.tokens, call.start, at, call.end) for at in call.checkpoints_at
+        ]
+        marks = dict(filter(None, wanted))
+        options = self._options(call) | {"n_probs": call.logprobs}
+        if marks:
+            options["message_delimiters"] = [{"role": "user", "delimiter": text} for text in marks.values()]
+
+        def follow(reused: int, held: int) -> None:
+            self.report(CallProgressed(self.command.ticket, held - reused))
+            if reused < call.min_reuse:
+                raise _TooLittleReuse
+            if client is not None:
+                client.prefill_progressed(reused, held)
+
+        result = await connection.llama.prefill(call.tokens[: call.end], self.command.slot, options, follow)
+        if client is not None:
+            client.prefill_ended(result)
+        return replace(result, checkpoints_at=tuple(sorted(marks)))
+
+    async def _transfer(self, call: calls.Save | calls.Restore, slot: int) -> Result:
+        llama, is_indexed = self.connection.llama, isinstance(call, calls.Save) and call.is_indexed
+        if is_indexed:
+            await self.store.begin(call.name)
+        elif not self.store.is_intact(call.name):
+            return Failed(Failure.BAD_FILE)
+        started_at = clock.now()
+        result = await (llama.save if isinstance(call, calls.Save) else llama.restore)(slot, call.name)
+        is_seen = is_indexed and self.store.is_whole(call.name, result.size_bytes)
+        return replace(result, wall_seconds=clock.now() - started_at, is_seen=is_seen)
+
+    def _measured(self, name: str, saved: Transferred) -> Transferred:
+        if self.store.is_whole(name, saved.size_bytes):
+            return replace(
+                saved, is_seen=True, layout=read_layout(self.store.take_scratch(name, reads=not saved.tokens))
+            )
+        return replace(saved, layout=layout_of_size(saved.size_bytes, self.connection.props.total_slots or 1))

@@ -1,0 +1,169 @@
+"""All upstreams: which of them may serve a request, and its way to the one that does."""
+
+import asyncio
+import contextlib
+from abc import abstractmethod
+from collections.abc import Mapping
+
+import aiohttp
+
+from policies.commands import Finish
+from policies.events import Candidate, Request, RequestAttached, RequestLeft, RequestOffered, UpstreamFailed
+from policies.prompts.fingerprint import Json
+from policies.views import Loss, LossKind, Verdict
+from proxy.errors import Code, ProxyError
+from proxy.headers import credentials_of, key_digest
+from proxy.llama.client import ANSWER_S, Llama, Refused, ServerError, Unreachable
+from proxy.settings import Settings
+from proxy.telemetry.trace import Trace
+from proxy.upstream.client import Client
+from proxy.upstream.driver import Driver
+from proxy.upstream.tokenizer import LocalTokenizer
+from proxy.upstream.upstream import Health, Upstream
+
+
+class RoutedClient(Client):
+    def __init__(self, trace: Trace, model: str, query: Mapping[str, str]) -> None:
+        self.trace, self.model, self.query = trace, model, query
+
+    @abstractmethod
+    async def upstreams(self) -> list[Upstream]:
+        """Those that may take it now."""
+
+    @abstractmethod
+    async def only_relay(self, upstream: Upstream) -> None:
+        """To a server whose slots the proxy cannot steer."""
+
+
+class Fleet:
+    def __init__(
+        self, session: aiohttp.ClientSession, settings: Settings, driver: Driver, tokenizer: LocalTokenizer
+    ) -> None:
+        self.settings, self.driver = settings, driver
+        servers = (Llama(session, url, patience_s=settings.stall_timeout) for url in settings.upstream)
+        self.upstreams = [Upstream(index, llama, settings, driver, tokenizer) for index, llama in enumerate(servers)]
+
+    async def run(self, request: Request, client: RoutedClient, upstreams: list[Upstream]) -> Verdict | None:
+        """Has the engine see a request through. None if it could only be relayed."""
+        trace = client.trace
+        try:
+            while True:
+                connections = ((each.index, each.connections.get(each.model_id(client.model))) for each in upstreams)
+                candidates = tuple(Candidate(index, found.id if found else None) for index, found in connections)
+                upstream = self.upstreams[
+                    self.driver.route(RequestOffered(trace.id, request, candidates), trace, client)
+                ]
+                if (finish := await self._run_on(upstream, client)) is None:
+                    return None
+                if finish.loss is not None and finish.loss.kind is LossKind.DOWN:
+                    upstream.doubt()
+                if finish.verdict is not Verdict.REROUTED:
+                    break
+                upstreams = await client.upstreams()
+        finally:
+            self.driver.tell(RequestLeft(trace.id))
+        if finish.loss is not None:
+            raise ProxyError(Code(finish.loss.kind), finish.loss.message)
+        if finish.verdict is Verdict.QUEUE_FULL:
+            limit = self.settings.max_queue
+            raise ProxyError(Code.QUEUE_FULL, f"{limit} requests are waiting for a slot already (--max-queue)")
+        return finish.verdict
+
+    async def _run_on(self, upstream: Upstream, client: RoutedClient) -> Finish | None:
+        trace = client.trace
+        trace.upstream = upstream.url
+        try:
+            async with upstream.keeping_loaded(client.model, client.query):
+                if (connection := await upstream.connection(client.model, client.query)) is None:
+                    await client.only_relay(upstream)
+                    return None
+                client.connection, trace.model = connection, connection.llama.model
+                return await self.driver.finish_of(RequestAttached(trace.id, connection.id))
+        except Unreachable as error:
+            loss = Loss(LossKind.DOWN, f"lost llama-server ({error})")
+            return await self.driver.finish_of(UpstreamFailed(trace.id, loss))
+
+    async def serving(self, model: str, credentials: Mapping[str, str]) -> list[Upstream]:
+        """Those that are ready, have the model and take the key. If there is none, raises why."""
+        for upstream in self.upstreams:
+            await upstream.check_if_doubted()
+        if all(
+            upstream.refusal(model) or (upstream.is_router and not upstream.find_model(model))
+            for upstream in self.upstreams
+        ):
+            await asyncio.gather(*(upstream.refresh() for upstream in self.upstreams))
+        accepted, errors = [], []
+        for upstream in self.upstreams:
+            if (error := await self._refusal(upstream, model, credentials)) is None:
+                accepted.append(upstream)
+            else:
+                errors.append((upstream, error))
+        owners = self._owners(model)
+        if found := [upstream for upstream in accepted if upstream in owners]:
+            return found
+        raise next(error for upstream, error in errors if upstream in owners)
+
+    def owner_of(self, request_headers: Mapping[str, str]) -> str:
+        """Stands for the request's key, where keys count."""
+        needs_key = any(upstream.needs_key for upstream in self.upstreams)
+        return key_digest(credentials_of(request_headers)) if needs_key else ""
+
+    async def resume_streams(self, model: str, credentials: Mapping[str, str]) -> bool:
+        """Whether the servers that could take this request keep a stream going when its client leaves."""
+        return all([await upstream.resumes_streams() for upstream in await self.serving(model, credentials)])
+
+    def model_key(self, upstream: Upstream, model: str) -> str:
+        """A single server ignores the name that a request gives."""
+        if upstream.is_router or len(self._owners(model)) < len(self.upstreams):
+            return str(hash(upstream.model_id(model) or model))
+        return ""
+
+    def any_for(self, model: str) -> Upstream:
+        owners = self._owners(model)
+        return next((upstream for upstream in owners if upstream.health is Health.READY), owners[0])
+
+    async def models(self, credentials: Mapping[str, str]) -> Json:
+        ready = [upstream for upstream in self.upstreams if upstream.health is Health.READY]
+        asked = (upstream.llama.using(credentials).get_when_awake("/v1/models") for upstream in ready)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        lists = [answer for answer in answers if isinstance(answer, dict)]
+        if not lists:
+            refused = next((answer for answer in answers if isinstance(answer, Refused)), None)
+            raise refused or ProxyError(Code.UPSTREAM_DOWN, "no upstream can be reached")
+        union: Json = {"object": "list"}
+        for field, name in (("data", "id"), ("models", "name")):
+            union[field] = list({each[name]: each for answer in lists for each in answer.get(field, ())}.values())
+        return union
+
+    async def may_see_status(self, credentials: Mapping[str, str]) -> bool:
+        """Never waits long. Where a server cannot say, only a key that it accepted earlier counts."""
+        guarded = [upstream.access for upstream in self.upstreams if upstream.may_need_key]
+        for access in guarded:
+            if access.is_needed:
+                with contextlib.suppress(ServerError, TimeoutError):
+                    await asyncio.wait_for(access.check(credentials), ANSWER_S)
+            if access.was_accepted(credentials):
+                return True
+        return not guarded
+
+    def _owners(self, model: str) -> list[Upstream]:
+        """A name that no upstream lists can go to any that serves one model whatever it is asked for."""
+        listed = [upstream for upstream in self.upstreams if upstream.find_model(model)]
+        return listed or [upstream for upstream in self.upstreams if not upstream.is_router] or self.upstreams
+
+    @staticmethod
+    async def _refusal(upstream: Upstream, model: str, credentials: Mapping[str, str]) -> Exception | None:
+        if upstream.health is not Health.READY:
+            return upstream.refusal(model)
+        was_usable = upstream.access.is_usable
+        try:
+            await upstream.access.check(credentials)
+        except Refused as refusal:
+            if upstream.props is not None or refusal.status in (401, 503):
+                return refusal  # otherwise the request is only relayed, and the server judges its key
+        except Unreachable as unreachable:
+            upstream.doubt()
+            return ProxyError(Code.UPSTREAM_DOWN, f"cannot reach llama-server ({unreachable})")
+        if not was_usable or (upstream.needs_key and upstream.props is None):
+            await upstream.refresh(again=True)
+        return upstream.refusal(model)

@@ -1,0 +1,310 @@
+"""One upstream URL: whether it can serve, which keys it takes, and a connection for each model that it has loaded."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
+from enum import StrEnum
+from functools import partial
+
+from yarl import URL
+
+from policies.calls import HEALTH_PROMPT
+from policies.events import ServerLost
+from policies.flags.settings import ServerSettings
+from policies.views import Loss, LossKind
+from proxy import clock
+from proxy.errors import Code, ProxyError
+from proxy.llama.client import Llama, Malformed, Refused, ServerError, Silent, Unreachable, typed
+from proxy.llama.replies import Model, Models, ModelStatus, Props
+from proxy.settings import Settings
+from proxy.telemetry.logs import log, warn_once
+from proxy.upstream.access import DENIED, Access
+from proxy.upstream.connection import Connection
+from proxy.upstream.driver import Driver
+from proxy.upstream.model_gate import ModelGate
+from proxy.upstream.tokenizer import LocalTokenizer
+
+_POLL_S = 1.0
+
+
+class Health(StrEnum):
+    READY = "ready"
+    DOWN = "down"
+    LOADING = "loading"
+
+
+class Upstream:
+    def __init__(self, index: int, llama: Llama, settings: Settings, driver: Driver, tokenizer: LocalTokenizer) -> None:
+        self.index, self.url = index, llama.url
+        self._settings, self._driver, self._tokenizer = settings, driver, tokenizer
+        self.access = Access(llama, settings.upstream_api_key)
+        self.health, self.problem = Health.DOWN, "not reached yet"
+        self.props: Props | None = None  # None for a server that is not llama-server, or that wants a key
+        self._models: list[Model] = []
+        self._restart: Callable[[], None] | None = None  # set for a server that the proxy started
+        self._faults: dict[str | None, str] = {}  # by model: why it must pass a health prompt before it serves again
+        self._connections: dict[str | None, Connection] = {}
+        self._connecting: dict[str | None, asyncio.Task[Connection | None]] = {}
+        self._health_checks: dict[str | None, asyncio.Task[None]] = {}
+        self._refreshing: asyncio.Task[None] | None = None
+        self._gate = ModelGate()
+        self._resumes_streams: bool | None = None
+        self._is_doubted = True
+        self._is_settled: asyncio.Event | None = None
+        self._was_connected = self._has_relayed_blindly = False
+
+    @property
+    def llama(self) -> Llama:
+        return self.access.llama
+
+    @property
+    def needs_key(self) -> bool:
+        return self.access.is_needed
+
+    @property
+    def may_need_key(self) -> bool:
+        """Also if requests are relayed to it, though it has only ever answered the test for a key with an error."""
+        return self.needs_key or (self._has_relayed_blindly and not self.access.is_known)
+
+    @property
+    def is_router(self) -> bool:
+        return self.props is not None and self.props.role == "router"
+
+    @property
+    def is_ready(self) -> bool:
+        return self.health is Health.READY and None not in self._faults
+
+    @property
+    def connections(self) -> dict[str | None, Connection]:
+        return {model: connection for model, connection in self._connections.items() if not connection.is_closed}
+
+    def find_model(self, name: str) -> Model | None:
+        return next((model for model in self._models if name in (model.id, *(model.aliases or ()))), None)
+
+    def model_id(self, name: str) -> str | None:
+        """None on a server that has one model, whatever it is asked for."""
+        return (self.find_model(name) or Model(name)).id if self.is_router else None
+
+    def refusal(self, model: str) -> ProxyError | None:
+        """Why it cannot serve now."""
+        if self.health is Health.DOWN:
+            return ProxyError(Code.UPSTREAM_DOWN, f"cannot reach llama-server ({self.problem})")
+        if self.health is Health.LOADING:
+            return ProxyError(Code.UPSTREAM_LOADING, f"llama-server at {self.url} is loading its model")
+        if fault := self._faults.get(self.model_id(model)):
+            return ProxyError(Code.UPSTREAM_FAULTY, f"llama-server at {self.url} is out of service: {fault}")
+        return None
+
+    @contextlib.asynccontextmanager
+    async def keeping_loaded(self, model: str, query: Mapping[str, str]) -> AsyncIterator[None]:
+        """Waits until a router has room for the model. Nothing that the proxy sends unloads it inside the block."""
+        limit = self.props.max_instances if self.props and self.find_model(model) else 0
+        if limit <= 0 or (key := self.model_id(model)) is None:
+            yield
+            return
+        assert self.props is not None
+        loads = query["autoload"] in ("true", "1") if query.get("autoload") else self.props.models_autoload
+        async with self._gate.using(key, limit, waits=loads):
+            if loads and key not in self.connections:
+                # The router unloads the idle model whose last POST is oldest. One between two calls looks idle too.
+                for other in self._gate.in_use & self.connections.keys():
+                    with contextlib.suppress(ServerError):
+                        await replace(self.llama, model=other).tokenize("")
+            yield
+
+    async def resumes_streams(self) -> bool:
+        if self._resumes_streams is None:
+            try:
+                self._resumes_streams = isinstance(await self.llama.post("/v1/streams/lookup", {}), list)
+            except Refused as refusal:
+                self._resumes_streams = False if refusal.status == 404 else None
+            except Unreachable:
+                self.doubt()
+        return bool(self._resumes_streams)
+
+    def manage(self, restart: Callable[[], None], is_settled: asyncio.Event) -> None:
+        self._restart, self._is_settled = restart, is_settled
+
+    def doubt(self) -> None:
+        self._is_doubted = True
+
+    async def check_if_doubted(self) -> None:
+        if self._is_doubted:
+            await self.refresh()
+
+    async def refresh(self, *, again: bool = False) -> None:
+        """`again` does not settle for one that began earlier."""
+        if again and self._refreshing is not None:
+            await asyncio.shield(self._refreshing)
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self._refresh())
+        await asyncio.shield(self._refreshing)
+
+    async def watch(self) -> None:
+        """Asks only routes that neither wake a sleeping model nor load one."""
+        while True:
+            await asyncio.sleep(_POLL_S if self.health is Health.READY else _POLL_S / 4)
+            await self.get_ready()
+
+    async def get_ready(self) -> None:
+        await self.refresh()
+        if self.is_ready and self.props is not None and not self.is_router and not self.props.is_sleeping:
+            with contextlib.suppress(ServerError, ProxyError):
+                await self.connection("", {})
+        self._was_connected = self.health is Health.READY
+
+    @property
+    def is_starting(self) -> bool:
+        return not self._was_connected
+
+    async def connection(self, model: str, query: Mapping[str, str]) -> Connection | None:
+        """None where the proxy can only relay."""
+        if self.props is None or (self.is_router and self.find_model(model) is None):
+            return None
+        key = self.model_id(model)
+        if key not in self._connecting or self._connecting[key].done():
+            if connection := self.connections.get(key):
+                return connection
+            self._connecting[key] = asyncio.create_task(self._connect(key, query.get("autoload")))
+            self._connecting[key].add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._connecting[key])
+
+    def close(self, loss: Loss) -> None:
+        for connection in self.connections.values():
+            self._driver.tell(ServerLost(connection.id, loss))
+        for task in self._connecting.values() if loss.kind is LossKind.SHUTDOWN else ():
+            task.cancel()
+
+    def _put_out_of_service(self, model: str | None, why: str) -> None:
+        self._faults[model] = why
+        log.error("upstream out of service", upstream=self._connections[model].label, why=why)
+        if self._restart is not None:
+            self._restart()
+        if model not in self._health_checks or self._health_checks[model].done():
+            self._health_checks[model] = asyncio.create_task(self._await_health(model))
+
+    async def _refresh(self) -> None:
+        before = self.health
+        try:
+            await self.llama.while_alive(self._read_state())
+            self.health = Health.READY
+        except Refused as refusal:
+            self.health, self.problem = Health.LOADING, str(refusal)
+        except Unreachable as error:
+            self.health, self.problem = Health.DOWN, str(error)
+            if isinstance(error, Silent):
+                before = Health.DOWN  # it may only be busy, so what runs there is left to the stall watch
+        self._is_doubted = False
+        if self.health is not before:
+            log.info("upstream", upstream=self.url, health=self.health)
+            if self.health is not Health.READY and (why := self.refusal("")):
+                self.close(Loss(LossKind(why.code), str(why)))
+                self.access.expire()
+                self._resumes_streams = None
+
+    async def _read_state(self) -> None:
+        """Raises Refused while it loads."""
+        if self._is_settled is not None and not self._is_settled.is_set():
+            raise Refused(503, b"")
+        try:
+            props = typed(await self.access.read_props(), Props)
+        except Malformed:
+            props = Props()
+        except Refused as refusal:
+            if refusal.status == 503:
+                raise
+            if refusal.status >= 500 and self.props is not None:  # from a gateway that has lost the server
+                raise Unreachable(f"{self.url}: {refusal}") from None
+            props = None
+            self._has_relayed_blindly |= refusal.status >= 500
+            if refusal.status not in DENIED:
+                self._only_relay("it is not llama-server")
+        if props is not None and props.total_slots is None and props.role is None:
+            props = None
+            self._only_relay("it is not llama-server")
+        is_new = props is None or self.props is None or props.model_path != self.props.model_path
+        if is_new or self.health is not Health.READY or (props is not None and props.role is not None):
+            with contextlib.suppress(Refused):
+                self._models = typed(await self.llama.get("/v1/models"), Models).data if self.access.is_usable else []
+        self.props = props
+        for model, connection in self.connections.items():
+            if self._has_lost(model, connection):
+                why = f"the model at {connection.label} was unloaded or replaced"
+                self._driver.tell(ServerLost(connection.id, Loss(LossKind.DOWN, why)))
+
+    def _has_lost(self, model: str | None, connection: Connection) -> bool:
+        if model is None and self.props is not None and not connection.is_described_by(self.props):
+            return True
+        if (view := self._driver.server(connection.id)) is None or view.is_in_use:
+            return False  # this reading may be older than the request that woke the model; its polls will tell
+        return bool(self.props and self.props.is_sleeping) if model is None else self._status(model).value != "loaded"
+
+    def _status(self, model: str) -> ModelStatus:
+        return (self.find_model(model) or Model(model)).router_status
+
+    async def _connect(self, model: str | None, autoload: str | None) -> Connection | None:
+        try:
+            async with asyncio.timeout(self._settings.stall_timeout):
+                return await self._open_connection(model, autoload)
+        except TimeoutError:
+            raise ProxyError(Code.UPSTREAM_STALLED, f"llama-server at {self.url} does not answer") from None
+        except Malformed:
+            self._only_relay("it does not describe its slots as llama-server does")
+            return None
+        except Refused as refusal:
+            if model is None and refusal.status not in (401, 500, 503):
+                self._only_relay(f"it does not report its slots ({refusal})")
+                return None
+            raise Unreachable(f"{self.url}: {refusal}") from None
+
+    async def _open_connection(self, model: str | None, autoload: str | None) -> Connection | None:
+        query = {} if model is None else {"model": model} | ({"autoload": autoload} if autoload else {})
+        try:
+            reply = await self.llama.get(str(URL("/props").with_query(query)))  # a router loads the model for this
+        except Refused:
+            if model is None:
+                raise
+            return None  # the client's own request gets the router's error
+        if not (props := typed(reply, Props)).endpoint_slots:
+            self._only_relay("it runs with --no-slots")
+            return None
+        on_fault = partial(self._put_out_of_service, model)
+        connection = Connection(lambda: replace(self.llama, model=model), props, self._tokenizer, on_fault)
+        readings, _ = await connection.read_slots()
+        if not connection.context_tokens or props.total_slots != len(readings):
+            raise Malformed(502, b"")
+        if (previous := self._connections.get(model)) and any(reading.task_id is not None for reading in readings):
+            await asyncio.sleep(previous.busy_until - clock.now())
+            readings, _ = await connection.read_slots()
+        info = await connection.read_info(self.index, self._settings.ubatch, self._given_settings(model))
+        self._connections[model] = connection
+        await self._driver.connect(connection, info, readings)
+        log.info("connected", upstream=connection.label, slots=len(readings), context=info.context_tokens)
+        return connection
+
+    def _given_settings(self, model: str | None) -> ServerSettings | None:
+        if model is None:
+            return self._settings.server
+        words = self._status(model).args
+        return ServerSettings.read(words, {}).under(self._settings.server) if words else None
+
+    async def _await_health(self, model: str | None) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            try:
+                async with asyncio.timeout(self._settings.stall_timeout):
+                    llama = replace(self.llama, model=model)
+                    if await llama.logits_are_finite(HEALTH_PROMPT, None, {"cache_prompt": False}):
+                        break
+            except Refused as refusal:
+                if model is not None and refusal.status == 400:
+                    break  # unloaded, and the bad state with it
+            except (Unreachable, TimeoutError):
+                pass
+        del self._faults[model]
+        log.info("upstream back in service", upstream=self.url)
+
+    def _only_relay(self, why: str) -> None:
+        off = "slots, coalescing, shared prefixes and snapshots"
+        warn_once("only relaying", self.url, upstream=self.url, why=why, off=off)

@@ -1,0 +1,8 @@
+"""The project's own benchmarks. Run one from the checkout, on an idle machine: `python -m tests.benchmarks.NAME --help`.
+
+peers       the standard workloads, and other proxies on the swarm; draws the README's plot
+coalescing  a long history on the build that splits its batches, and on one that does not
+floor       prefill against the floor for every build, model and slot layout
+overhead    the proxy's own time and memory, in front of a fake server
+soak        5,000 requests with disconnects and server kills
+"""
