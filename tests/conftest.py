@@ -6,6 +6,12 @@ from tests.rig.processes import Proxy, Rig
 
 def pytest_addoption(parser):
     parser.addoption("--build", choices=BUILDS, default=BUILDS[0], help="the llama-server build to test against")
+    parser.addoption("--seeds", type=int, default=12, help="how many random sessions each property is tried on")
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames and metafunc.definition.nodeid.startswith("tests/sim"):
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds")))
 
 
 @pytest.fixture

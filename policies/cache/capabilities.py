@@ -66,7 +66,7 @@ class Capabilities:
     @property
     def may_keep_whole_window(self) -> bool:
         """It may run with `--swa-full`. Of a server that cannot save, only the model's file can tell."""
-        is_unknown = self.window_tokens is None and self.can_save and not self.saves_whole_state
+        is_unknown = self.window_tokens is None and self.info.can_save and not self.saves_whole_state
         return not self.keeps_checkpoints and (
             is_unknown or bool(self.window_tokens) or self.saves_whole_state is False
         )

@@ -14,6 +14,7 @@ from policies.records import NAME_PREFIX, Kind, Snapshot, StoredModel
 
 MAX_UNSEEN_FILES = 64  # per model, where the proxy cannot delete files
 _MAX_SNAPSHOTS = 1024
+_MAX_REMEMBERED = 64
 _INTERVAL_HEAD_START_S = 3600  # an interval snapshot that nobody used counts as this much older
 
 
@@ -42,6 +43,7 @@ class Catalog:
         self._limit_bytes, self._out = limit_bytes, out
         self._unique = (f"{run_id}{number:x}" for number in itertools.count())
         self._being_saved: dict[str, int] = {}  # expected bytes by name
+        self._best: dict[tuple[str, int, bool], tuple[Tokens, Match | None]] = {}
 
     @property
     def used_bytes(self) -> int:
@@ -58,6 +60,14 @@ class Catalog:
 
     def best(self, scope: str, tokens: Tokens, in_part: bool) -> Match | None:
         """`in_part` is whether a prompt can start from a file that goes on differently."""
+        key = scope, id(tokens), in_part  # each dispatch asks again for every request that waits
+        if key not in self._best:
+            if len(self._best) >= _MAX_REMEMBERED:
+                del self._best[next(iter(self._best))]
+            self._best[key] = tokens, self._search(scope, tokens, in_part)
+        return self._best[key][1]
+
+    def _search(self, scope: str, tokens: Tokens, in_part: bool) -> Match | None:
         for shared, holders in (self.tree.sharing if in_part else self.tree.contained)(scope, tokens):
             usable = [s for s in holders if type(s) is Snapshot and (in_part or s.held_tokens == shared)]
             if usable:
@@ -110,6 +120,7 @@ class Catalog:
     def drop(self, name: str) -> None:
         if (snapshot := self.snapshots.pop(name, None)) is not None:
             self.tree.remove(snapshot)
+            self._best.clear()
             if snapshot.is_indexed:
                 self._out.append(DeleteFile(name))
 
@@ -125,6 +136,7 @@ class Catalog:
         if (old := self.snapshots.get(snapshot.name)) is not None:
             self.tree.remove(old)
         self.snapshots[snapshot.name] = snapshot
+        self._best.clear()
         self.tree.put(snapshot, snapshot.scope, snapshot.tokens)
 
     def _make_room(self, size_bytes: int) -> None:

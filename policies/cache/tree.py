@@ -83,4 +83,5 @@ class PrefixTree:
 
 
 def _matched(node: _Node, tokens: Tokens, depth: int) -> int:
-    return common_prefix(node.edge, tokens[depth : depth + len(node.edge)])
+    theirs = tokens[depth : depth + len(node.edge)]
+    return len(theirs) if theirs == node.edge else common_prefix(node.edge, theirs)

@@ -20,6 +20,7 @@ _MIN_PREAMBLE_TOKENS = 32  # a shorter one is not worth the decode call of a sto
 _MAX_INTERVALS = 16
 _FIRST_INTERVAL_TOKENS = 1024
 _MAX_WAITING_COMPARED = 64
+_MAX_FORKS = 6  # the deepest places where stored prompts part from this one
 _Candidate = tuple[int, float, Kind]
 
 
@@ -55,7 +56,7 @@ def _shared(attempt: Attempt, server: Server) -> Iterator[_Candidate]:
         if other.tokens is not None and other.scope == job.scope:
             yield common_prefix(other.tokens, job.tokens), _SURE, Kind.SHARED
     own_id = job.conversation.id
-    for shared, holders in server.sharing(job.scope, job.tokens):
+    for shared, holders in itertools.islice(server.sharing(job.scope, job.tokens), _MAX_FORKS):
         if any(
             h.conversation_id != own_id if type(h) is Snapshot else type(h) is Slot and h is not attempt.slot
             for h in holders

@@ -137,8 +137,12 @@ def _recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision
 def _restore(attempt: Attempt, server: Server) -> Decision | None:
     job = attempt.job
     assert job.tokens is not None and job.conversation is not None
-    has_restored = any(isinstance(entry.step.call, Restore) and not entry.failure for entry in attempt.log)
-    if has_restored or (_may_keep_reply(attempt) and job.conversation.reply_was_reused):
+    failures = [entry.failure for entry in attempt.log if isinstance(entry.step.call, Restore)]
+    if (
+        None in failures
+        or len(failures) > _RESTORE_RETRIES
+        or (_may_keep_reply(attempt) and job.conversation.reply_was_reused)
+    ):
         return None
     match = server.best_snapshot(job.scope, job.tokens[:-1])
     if match is None or not _allows_restore(match, server):

@@ -42,13 +42,15 @@ class Dispatcher:
                 self._grant(job, None, Reason.SERVER)
             if len(free) <= self._unplaced() or any(each.request.changes_adapters for each in (job, *self._running())):
                 break
-            if self._waits_for_own_state(job) or self._waits_for_sibling(job):
+            job.waits_for = [other for other in job.waits_for if other.phase is not Phase.DONE]
+            if not job.waits_for and (self._waits_for_own_state(job) or self._waits_for_sibling(job)):
                 continue
-            self._try_to_start(job, free)
+            if not job.waits_for:
+                self._try_to_start(job, free)
             if job.phase is Phase.PREPARING:
                 for earlier in passed:
                     earlier.overtaken += 1
-            elif not job.waits_for and (job.request.client_slot is None or self._named_slot(job).is_free):
+            elif job.request.client_slot is None or self._named_slot(job).is_free or pool.must_wait(job, server):
                 passed.append(job)
             if any(earlier.overtaken >= MAX_OVERTAKEN for earlier in passed):
                 break
@@ -171,9 +173,8 @@ class Dispatcher:
         return None
 
     def _waits_for_own_state(self, job: Job) -> bool:
-        job.waits_for = [other for other in job.waits_for if other.phase is not Phase.DONE]
         own = self._server.slot_of(job.conversation)
-        if job.waits_for or (own is not None and not own.is_free and job.request.client_slot is None):
+        if own is not None and not own.is_free and job.request.client_slot is None:
             return True
         ending = (attempt.job.conversation for attempt in self._server.serving() if attempt.verdict is not None)
         return job.conversation is not None and job.conversation in ending

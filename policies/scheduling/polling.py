@@ -52,6 +52,7 @@ def absorb(readings: tuple[Reading, ...], server: Server) -> bool:
         server.caps.shares_pool = False  # one pool could not hold so much
     if findings.foreign_work:
         server.has_foreign_work = True
+        server.caps.mixes_adapters |= server.info.has_adapters
         server.tally("foreign_work")
         why = "it runs requests that this proxy did not send; two proxies must never share one server"
         server.log("warning", "server is used by others", once="", why=why)

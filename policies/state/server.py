@@ -81,7 +81,7 @@ class Server:
 
     def observe_lora(self, lora: str) -> None:
         self.first_lora = lora if self.first_lora is None else self.first_lora
-        is_mixed = lora != self.first_lora or self.was_used_before or self.has_foreign_work
+        is_mixed = lora != self.first_lora or self.was_used_before
         self.caps.mixes_adapters |= self.info.has_adapters and is_mixed
 
     def serving(self) -> Iterator[Attempt]:

@@ -16,7 +16,7 @@ CASES = ["rollback", "split-batches", "parallel-slots", "save-restore"]
 
 def behind_planter(rig):
     server = rig.server("hybrid", "-c", 1024, "-np", 2, *rig.recommended)
-    return [sys.executable, "-m", "tests.rig.faults", server.url]
+    return [sys.executable, "-m", "tests.rig.flaky", server.url]
 
 
 def test_one_planted_fault_in_three_runs(rig):

@@ -10,7 +10,7 @@ from tests.rig.processes import USHER
 
 
 def run_doctor(*args, env=None):
-    root = Path(__file__).parents[2]  # where `python -m tests.rig.faults` is found
+    root = Path(__file__).parents[2]  # where `python -m tests.rig.flaky` is found
     command = [USHER, "doctor", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, cwd=root, env=os.environ | (env or {}), timeout=220)
 

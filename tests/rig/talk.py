@@ -9,14 +9,14 @@ import orjson
 import pytest
 
 CHAT = "/v1/chat/completions"
-_WORDS = "red blue green river stone cloud apple window garden music paper light water horse table road".split()  # noqa: SIM905
+WORDS = "red blue green river stone cloud apple window garden music paper light water horse table road".split()  # noqa: SIM905
 # Batching alone moves a log-probability by about a third of this; changing one old message moves it by more.
 TOLERANCE = {"dense": 0.1, "hybrid": 0.015, "swa": 0.015}
 
 
 def words(count, seed):
     """`count` tokens of text."""
-    return " ".join(random.Random(str(seed)).choices(_WORDS, k=count))
+    return " ".join(random.Random(str(seed)).choices(WORDS, k=count))
 
 
 def tool(name, description=""):

@@ -26,9 +26,9 @@ class Seen:
 class Tap:
     """`hook` is awaited with each call. It may wait, change `raw`, or return a response of its own."""
 
-    def __init__(self, server):
+    def __init__(self, server, port=None):
         self.server, self.calls, self.hook = server, [], None
-        self.port = free_port()
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._loop = asyncio.new_event_loop()
 

@@ -1,16 +1,20 @@
-"""A relay that spoils one answer in a known share of a soak's runs, as a flaky GPU would and a CPU never does.
+"""A tap that spoils one answer in a known share of a soak's runs, as a flaky GPU would and a CPU never does.
 
-`python -m tests.rig.faults UPSTREAM --host HOST --port PORT` spoils every run whose number PLANT_EVERY divides.
+`python -m tests.rig.flaky UPSTREAM --port PORT` spoils every run whose number PLANT_EVERY divides.
 The server must have two slots and be able to save them.
 """
 
 import argparse
 import os
+import signal
 from itertools import cycle
+from types import SimpleNamespace
 
 import aiohttp
 import orjson
 from aiohttp import web
+
+from tests.rig.tap import Tap
 
 # A run asks for log-probabilities six times. These are the positions of the answers that each case is judged by.
 ROLLBACK, SPLIT_BATCHES, PARALLEL_SLOTS, SAVE_RESTORE = 1, 2, 4, 5
@@ -33,14 +37,14 @@ class Planter:
             self.position += 1
         return self.fault[1] if self.fault and self.fault[0] == self.position else None
 
-    async def relay(self, request):
-        sent = await request.read()
-        fault = self.next_fault(orjson.loads(sent)) if b'"n_probs"' in sent else None
-        async with aiohttp.request(request.method, self.upstream + request.path_qs, data=sent or None) as reply:
+    async def hook(self, call):
+        if b'"n_probs"' not in call.raw or (fault := self.next_fault(call.body)) is None:
+            return None
+        async with aiohttp.request("POST", self.upstream + call.target, data=call.raw) as reply:
             body = await reply.read()
         if fault == "error":
             return web.json_response({"error": {"message": "Compute error."}}, status=500)
-        return web.Response(status=reply.status, body=spoil(body, fault) if fault else body)
+        return web.Response(body=spoil(body, fault))
 
 
 def spoil(body, fault):
@@ -53,9 +57,9 @@ def spoil(body, fault):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("upstream")
-    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
     options, _ = parser.parse_known_args()
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", Planter(options.upstream, int(os.environ.get("PLANT_EVERY", 0))).relay)
-    web.run_app(app, host=options.host, port=options.port, print=None)
+    tap = Tap(SimpleNamespace(url=options.upstream), options.port)
+    tap.hook = Planter(options.upstream, int(os.environ.get("PLANT_EVERY", 0))).hook
+    with tap:
+        signal.pause()
