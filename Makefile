@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -q
+ON_SERVERS := tests/e2e tests/contract tests/observability
+SLOW_BUILDS ?= b11434
 
 .PHONY: demo test test-extended test-builds test-clients lint
 
@@ -10,17 +12,18 @@ demo: .venv/demo
 
 test: .venv/dev
 	$(BIN)/python -m tests.rig b9222
-	$(PYTEST) -m "not extended and not clients"
+	$(PYTEST) tests/unit tests/sim --cov policies --cov-branch --cov-fail-under 90 --cov-report term:skip-covered
+	$(PYTEST) $(ON_SERVERS) -m "not slow and not extended"
 
 # The first run compiles two servers, which takes about 20 minutes on two cores.
 test-extended: .venv/dev
 	$(BIN)/python -m tests.rig b9222 b9864 b11434
-	$(PYTEST) -m "extended and not clients"
+	$(PYTEST) -m "extended and not clients" --build b11434
 
 test-builds: .venv/dev
-	$(BIN)/python -m tests.rig b9864 b11434
-	$(PYTEST) tests/e2e -m "not extended and not clients" --build b9864
-	$(PYTEST) tests/e2e -m "not extended and not clients" --build b11434
+	$(BIN)/python -m tests.rig b9864 $(SLOW_BUILDS)
+	$(PYTEST) $(ON_SERVERS) -m "not slow and not extended" --build b9864
+	for build in $(SLOW_BUILDS); do $(PYTEST) $(ON_SERVERS) -m "not extended" --build $$build || exit; done
 
 test-clients: .venv/dev
 	$(BIN)/python -m tests.rig b9222

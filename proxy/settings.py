@@ -1,4 +1,4 @@
-"""What `usher serve` was told. The options in `serve.py` give the defaults and the help."""
+"""What `usher serve` was told. The options in `commands/serve` give the defaults and the help."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

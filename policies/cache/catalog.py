@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,7 +44,7 @@ class Catalog:
         self._limit_bytes, self._out = limit_bytes, out
         self._unique = (f"{run_id}{number:x}" for number in itertools.count())
         self._being_saved: dict[str, int] = {}  # expected bytes by name
-        self._best: dict[tuple[str, int, bool], tuple[Tokens, Match | None]] = {}
+        self._found: dict[tuple[str, int, bool], tuple[Tokens, list[Match]]] = {}
 
     @property
     def used_bytes(self) -> int:
@@ -58,21 +59,24 @@ class Catalog:
     def in_namespace(self, namespace: str | None) -> list[Snapshot]:
         return [snapshot for snapshot in self.snapshots.values() if snapshot.namespace == namespace]
 
-    def best(self, scope: str, tokens: Tokens, in_part: bool) -> Match | None:
-        """`in_part` is whether a prompt can start from a file that goes on differently."""
+    def best(self, scope: str, tokens: Tokens, in_part: bool, most: float = math.inf) -> Match | None:
+        """For the first `most` tokens. `in_part` is whether a prompt can start from a file that goes on differently."""
         key = scope, id(tokens), in_part  # each dispatch asks again for every request that waits
-        if key not in self._best:
-            if len(self._best) >= _MAX_REMEMBERED:
-                del self._best[next(iter(self._best))]
-            self._best[key] = tokens, self._search(scope, tokens, in_part)
-        return self._best[key][1]
+        if key not in self._found:
+            if len(self._found) >= _MAX_REMEMBERED:
+                del self._found[next(iter(self._found))]
+            self._found[key] = (
+                tokens,
+                list(itertools.islice(self._search(scope, tokens, in_part), 1 if in_part else None)),
+            )
+        match = next((each for each in self._found[key][1] if in_part or each.reusable_tokens <= most), None)
+        return Match(match.snapshot, int(most)) if match and match.reusable_tokens > most else match
 
-    def _search(self, scope: str, tokens: Tokens, in_part: bool) -> Match | None:
+    def _search(self, scope: str, tokens: Tokens, in_part: bool) -> Iterator[Match]:
         for shared, holders in (self.tree.sharing if in_part else self.tree.contained)(scope, tokens):
             usable = [s for s in holders if type(s) is Snapshot and (in_part or s.held_tokens == shared)]
             if usable:
-                return Match(min(usable, key=lambda s: (s.held_tokens, s.name)), shared)
-        return None
+                yield Match(min(usable, key=lambda s: (s.held_tokens, s.name)), shared)
 
     def new_namespace(self) -> str:
         return next(self._unique)
@@ -120,7 +124,7 @@ class Catalog:
     def drop(self, name: str) -> None:
         if (snapshot := self.snapshots.pop(name, None)) is not None:
             self.tree.remove(snapshot)
-            self._best.clear()
+            self._found.clear()
             if snapshot.is_indexed:
                 self._out.append(DeleteFile(name))
 
@@ -136,7 +140,7 @@ class Catalog:
         if (old := self.snapshots.get(snapshot.name)) is not None:
             self.tree.remove(old)
         self.snapshots[snapshot.name] = snapshot
-        self._best.clear()
+        self._found.clear()
         self.tree.put(snapshot, snapshot.scope, snapshot.tokens)
 
     def _make_room(self, size_bytes: int) -> None:
@@ -161,9 +165,11 @@ class Catalog:
 
     def _least_wanted_first(self, snapshots: list[Snapshot]) -> list[Snapshot]:
         """A model's reference goes after its other snapshots, which are of no use without it."""
-        last_use: dict[str, float] = {}
-        for snapshot in snapshots:
-            last_use[snapshot.namespace] = max(snapshot.used_at, last_use.get(snapshot.namespace, 0))
+        last_use = {
+            s.namespace: max(other.used_at for other in snapshots if other.scope.startswith(f"{s.namespace}/"))
+            for s in snapshots
+            if s.reference
+        }
 
         def rank(s: Snapshot) -> tuple[float, bool]:
             used_at = s.used_at - (_INTERVAL_HEAD_START_S if s.kind is Kind.INTERVAL else 0)

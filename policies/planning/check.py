@@ -69,7 +69,11 @@ def _wait_until_stopped(attempt: Attempt, server: Server) -> Decision | None:
 def _believe_a_fault(attempt: Attempt, server: Server) -> Decision | None:
     """After a neighbour's fault no replay is needed, and after the cleaning it would find nothing."""
     subject = attempt.job.subject or attempt
-    is_hit = ran_beside_fault(subject, server) and not _answer(subject).ended_itself
+    # A server that clears idle slots keeps NaN in its RAM cache, and may have taken this reply's state away already.
+    is_beyond_replay = bool(server.faults and server.caps.clears_idle_slots and subject.had_company)
+    is_hit = (ran_beside_fault(subject, server) or (is_beyond_replay and _answer(subject).ends_in_run)) and not _answer(
+        subject
+    ).ended_itself
     return Verdict.NON_FINITE if is_hit or (attempt.last is not None and attempt.last.found_nan) else None
 
 

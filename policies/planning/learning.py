@@ -4,7 +4,7 @@ from policies.cache import trust
 from policies.cache.catalog import Match
 from policies.cache.costs import MIN_GAIN_TOKENS
 from policies.cache.memory import MARKED
-from policies.cache.slot_cache import Ending, Persisted, Scope, SlotCache
+from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import (
     Answered,
     Checked,
@@ -55,10 +55,10 @@ def observe(entry: Entry, attempt: Attempt, server: Server) -> None:
         entry.step.learn(result)
 
 
-def observe_launch(slot: Slot | None, server: Server) -> None:
-    """A request has started in this slot."""
+def observe_launch(slot: Slot | None, entry: Entry, server: Server) -> None:
+    """A call has started in this slot. The news can come late, so only slots that were idle before it count."""
     for other in server.table.free_slots() if server.caps.clears_idle_slots is not False else ():
-        if other is not slot and other.cache.held_tokens:
+        if other is not slot and other.cache.held_tokens and other.used_at <= entry.at:
             other.cache.idle_during_launch = True
             if server.caps.clears_idle_slots:
                 server.replace(other, SlotCache())
@@ -73,7 +73,7 @@ def observe_assignment(attempt: Attempt, server: Server) -> None:
         is_safe = server.may_answer_from(slot.cache, attempt.job)
         entry.is_trusted = is_safe and not (slot.cache.is_empty and caps.distrusts_ram_cache)
     server.seat(attempt.job, slot)
-    observe_launch(slot, server)
+    observe_launch(slot, entry, server)
 
 
 def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> None:
@@ -155,7 +155,7 @@ def _observe_save(call: Save, entry: Entry, attempt: Attempt, server: Server) ->
         return
     if isinstance(result, Transferred) and slot is not None:
         server.costs.save.observe(result.tokens, _seconds("save", result, server), server.now)
-        entry.result = result = _keep(call, result, entry, slot, server)
+        entry.result = result = _keep(call, result, entry, attempt, server)
     server.catalog.abandon(call.name, call.is_indexed)
     server.tally("transfers", "save", "failed" if entry.failure else "done")
     if isinstance(result, Failed) and result.message and result.kind is not Failure.LOST:
@@ -169,7 +169,9 @@ def _observe_save(call: Save, entry: Entry, attempt: Attempt, server: Server) ->
         server.catalog.drop_superseded(server.key(job.scope), job.conversation.id, needed, in_part)
 
 
-def _keep(call: Save, saved: Transferred, entry: Entry, slot: Slot, server: Server) -> Transferred | Failed:
+def _keep(call: Save, saved: Transferred, entry: Entry, attempt: Attempt, server: Server) -> Transferred | Failed:
+    slot = attempt.slot
+    assert slot is not None
     cache, tokens = slot.cache, slot.cache.known_tokens
     if not tokens or saved.tokens < len(tokens) or (cache.ending is Ending.EXACT and saved.tokens != len(tokens)):
         pool.observe_size(slot, saved.tokens, server)  # the server has purged the slot
@@ -177,7 +179,7 @@ def _keep(call: Save, saved: Transferred, entry: Entry, slot: Slot, server: Serv
     kind = entry.step.tag
     assert isinstance(kind, Kind)
     owner = cache.conversation.id if cache.conversation else None
-    key, size = server.key(cache.scope or Scope()), saved.size_bytes
+    key, size = server.key(attempt.job.scope), saved.size_bytes
     snapshot = Snapshot(call.name, key, tokens, kind, saved.tokens, size, server.now, None, owner, call.is_indexed)
     trust.observe_snapshot(snapshot, server.caps)
     if saved.is_seen != call.is_indexed or not server.catalog.commit(server.location, snapshot):

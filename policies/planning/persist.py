@@ -126,7 +126,7 @@ def _saving(cut: int, attempt: Attempt, cache: SlotCache, server: Server) -> Pla
     end = end if is_there else memory.rewind_point(cache, end)
     if has_saved and (memory.restores_in_part or end + MIN_GAIN_TOKENS > held):
         return []
-    if not server.costs.save_pays(end, end - server.covered(job.scope, job.tokens[:cut]), server.now):
+    if not server.costs.save_pays(end, end - server.covered(job.scope, job.tokens, cut), server.now):
         return []
     save = Step(f"save {held if is_there else end}", Save(), Kind.CONVERSATION)
     if is_there:

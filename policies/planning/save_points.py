@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from policies.cache.costs import MIN_GAIN_TOKENS
 from policies.cache.memory import NO_CHECKPOINTS
 from policies.calls import Save
-from policies.prompts.tokens import common_prefix
 from policies.records import Kind, Snapshot
 from policies.state.jobs import Attempt
 from policies.state.server import Server
@@ -43,7 +42,7 @@ def save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
         position = min(wanted, job.cut_points.tail, len(job.tokens) - 2)  # a reference takes one more token
         if position < attempt.position or (uses < _SURE and costs.save.seconds(position, now) > longest_s):
             continue
-        covered = max([*points, server.covered(job.scope, job.tokens[:position])])
+        covered = max([*points, server.covered(job.scope, job.tokens, position)])
         if costs.save_pays(position, position - covered, now, uses):
             points[position] = kind
     return points
@@ -54,7 +53,7 @@ def _shared(attempt: Attempt, server: Server) -> Iterator[_Candidate]:
     assert job.tokens is not None and job.cut_points is not None and job.conversation is not None
     for other in itertools.islice(server.queue, _MAX_WAITING_COMPARED):
         if other.tokens is not None and other.scope == job.scope:
-            yield common_prefix(other.tokens, job.tokens), _SURE, Kind.SHARED
+            yield job.fork_from(other), _SURE, Kind.SHARED
     own_id = job.conversation.id
     for shared, holders in itertools.islice(server.sharing(job.scope, job.tokens), _MAX_FORKS):
         if any(

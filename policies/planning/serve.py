@@ -41,6 +41,10 @@ def _stop_at_nan_or_overflow(attempt: Attempt, server: Server) -> Decision | Non
     return Verdict.OVERFLOW if last is not None and last.failure is Failure.OVERFLOW else None
 
 
+def _place_again_under_a_new_guard(attempt: Attempt, server: Server) -> Decision | None:
+    return Verdict.DISPLACED if attempt.slot is None and server.caps.is_guarded and not attempt.was_guarded else None
+
+
 def _render(attempt: Attempt, server: Server) -> Decision | None:
     prompt = attempt.job.prompt
     is_needed = prompt is not None and prompt.lacks(cut_points=True) and needs_rendering(attempt.job, server)
@@ -144,7 +148,7 @@ def _restore(attempt: Attempt, server: Server) -> Decision | None:
         or (_may_keep_reply(attempt) and job.conversation.reply_was_reused)
     ):
         return None
-    match = server.best_snapshot(job.scope, job.tokens[:-1])
+    match = server.best_snapshot(job.scope, job.tokens, len(job.tokens) - 1)
     if match is None or not _allows_restore(match, server):
         return None
     if not server.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - attempt.position, server.now):
@@ -169,6 +173,7 @@ def _forward(attempt: Attempt, server: Server) -> Plan:
 RULES: tuple[Rule, ...] = (
     _stop_at_nan_or_overflow,
     wait_for_poll,
+    _place_again_under_a_new_guard,
     _render,
     _wait_for_siblings,
     _empty_all_for_new_adapters,

@@ -92,7 +92,7 @@ def pacing_would_cost_reuse(job: Job, cache: SlotCache, server: Server) -> bool:
         return False
     if cut >= position:
         return not server.caps.uses_snapshots
-    return server.covered(job.scope, tokens[:cut]) + MIN_GAIN_TOKENS < min(cut, cache.checkpoint_before(cut + 1) or cut)
+    return server.covered(job.scope, tokens, cut) + MIN_GAIN_TOKENS < min(cut, cache.checkpoint_before(cut + 1) or cut)
 
 
 def _safe_chunk_tokens(attempt: Attempt, server: Server) -> int:

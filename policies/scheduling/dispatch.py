@@ -12,7 +12,6 @@ from policies.planning.persist import is_worth_persisting, quiet_delay
 from policies.planning.save_points import may_save
 from policies.planning.serve import may_land_anywhere
 from policies.planning.stops import pacing_would_cost_reuse
-from policies.prompts.tokens import common_prefix
 from policies.scheduling.placement import place
 from policies.state import pool
 from policies.state.jobs import Attempt, Goal, Job, Phase
@@ -190,7 +189,7 @@ class Dispatcher:
             is_preparing = leader.job.phase is Phase.PREPARING and leader.verdict is None
             if not is_preparing or tokens is None or leader.job.scope != job.scope or not may_save(leader):
                 continue
-            if (fork := common_prefix(tokens, job.tokens)) >= max(leader.position, MIN_GAIN_TOKENS):
+            if (fork := leader.job.fork_from(job)) >= max(leader.position, MIN_GAIN_TOKENS):
                 have = max(server.covered(job.scope, job.tokens), server.reusable(job, own.cache) if own else 0)
                 if server.costs.save_pays(fork, fork - have, server.now):
                     return True
@@ -199,7 +198,7 @@ class Dispatcher:
     def _grant(self, job: Job, slot: Slot | None, reason: Reason) -> None:
         server, table = self._server, self._table
         attempt = Attempt(job=job, server=server.id, reason=reason, granted_at=server.now, granted_tick=table.tick)
-        attempt.faults_before = server.faults
+        attempt.faults_before, attempt.was_guarded = server.faults, server.caps.is_guarded
         attempt.had_company = len(table.free_slots()) < len(table.slots) or bool(table.claims)
         for other in table.claims:
             other.had_company = True

@@ -124,7 +124,7 @@ class Runner:
         entry.was_varied |= event.is_varied
         if not entry.has_launched and entry.slot is not None:
             entry.has_launched = True
-            learning.observe_launch(entry.slot, server)
+            learning.observe_launch(entry.slot, entry, server)
         return is_news
 
     def call_ended(self, attempt: Attempt, result: Result) -> None:

@@ -11,7 +11,7 @@ from policies.conversations.misses import Before
 from policies.conversations.registry import Change, ChangeKind, Conversation
 from policies.events import Request
 from policies.prompts.fingerprint import CHARS_PER_TOKEN, CutPoints
-from policies.prompts.tokens import Tokens
+from policies.prompts.tokens import Tokens, common_prefix
 from policies.state.slots import Claim, Slot
 from policies.views import Activity, Loss, Reason, Span, Verdict
 
@@ -103,6 +103,7 @@ class Job:
     candidates: int = 1  # upstreams that could take it
     failed_upstreams: list[int] = field(default_factory=list)
     overtaken: int = 0
+    forks: dict[int, int] = field(default_factory=dict)  # tokens shared with other jobs, by their ids
     waits_for: list["Job"] = field(default_factory=list)
     awaited: list[Goal] = field(default_factory=list)  # one for each round of waiting since it was queued
     # To persist:
@@ -125,6 +126,12 @@ class Job:
             self.spans[-1] = replace(self.spans[-1], end=now)
         if activity is not None:
             self.spans.append(Span(activity, now))
+
+    def fork_from(self, other: "Job") -> int:
+        assert self.tokens is not None and other.tokens is not None
+        if other.id not in self.forks:
+            self.forks[other.id] = other.forks[self.id] = common_prefix(self.tokens, other.tokens)
+        return self.forks[other.id]
 
     def ended(self, verdict: Verdict) -> int:
         return sum(attempt.verdict is verdict for attempt in self.attempts)
@@ -199,6 +206,7 @@ class Attempt(Claim):
     own_slot_was_oldest: bool = False
     had_company: bool = False  # another request ran beside it
     faults_before: int = 0
+    was_guarded: bool = False  # its server, when it was placed
     neighbours: list["Attempt"] = field(default_factory=list)  # unjudged when its own reply came under suspicion
     doubtful_prompts: list[Prompt] = field(default_factory=list)  # of neighbours that left before they were judged
     check: Job | None = None

@@ -39,6 +39,8 @@ def must_wait(job: Job, server: Server) -> bool:
         return False
     if _runs_alone(job, server) or any(_runs_alone(attempt.job, server) for attempt in server.serving()):
         return bool(server.table.claims) or running_tokens(server) > 0
+    if any(_may_mislead(job, attempt.job, server) for attempt in server.serving()):
+        return True
     if not server.caps.may_share_pool or not (running := running_tokens(server)):
         return False
     prompt = job.exact_tokens or job.request.bound_tokens
@@ -112,6 +114,12 @@ def _runs_alone(job: Job, server: Server) -> bool:
     # Another request's start could clear the slot that was prepared for it, and send it to the RAM cache.
     may_be_misled = not job.request.can_be_pinned and caps.distrusts_ram_cache and caps.clears_idle_slots is not False
     return may_be_misled or (caps.may_mix_slots and job.runs_alone)
+
+
+def _may_mislead(a: Job, b: Job, server: Server) -> bool:
+    """The server may give one of them the other's slot, whose state would be wrong for it."""
+    is_wrong = server.caps.may_overwrite_window or (server.info.has_adapters and a.scope.lora != b.scope.lora)
+    return is_wrong and any(not each.request.can_be_pinned or each.request.width != 1 for each in (a, b))
 
 
 def _with_reply(job: Job, prompt: int, generated: int, server: Server) -> int:

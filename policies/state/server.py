@@ -103,13 +103,14 @@ class Server:
             self.catalog.tree.put(slot, self.key(slot.cache.scope or Scope()), slot.cache.known_tokens)
         return self.catalog.tree.sharing(self.key(scope), tokens)
 
-    def best_snapshot(self, scope: Scope, tokens: "Tokens | None") -> Match | None:
+    def best_snapshot(self, scope: Scope, tokens: "Tokens | None", most: float = math.inf) -> Match | None:
         if tokens is None or not self.caps.uses_snapshots:
             return None
-        return self.catalog.best(self.key(scope), tokens, self.caps.memory.restores_in_part)
+        return self.catalog.best(self.key(scope), tokens, self.caps.memory.restores_in_part, most)
 
-    def covered(self, scope: Scope, tokens: "Tokens | None") -> int:
-        return best.reusable_tokens if (best := self.best_snapshot(scope, tokens)) else 0
+    def covered(self, scope: Scope, tokens: "Tokens | None", most: float = math.inf) -> int:
+        """How many of the first `most` tokens a snapshot holds."""
+        return best.reusable_tokens if (best := self.best_snapshot(scope, tokens, most)) else 0
 
     def reusable(self, job: Job, cache: SlotCache) -> int:
         if job.tokens is None or cache.scope is None or cache.scope.lora != job.scope.lora:

@@ -1,1 +1,1 @@
-"""Commands other than `serve`. The serving path never imports them."""
+"""The commands. The serving path never imports them."""

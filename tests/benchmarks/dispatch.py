@@ -3,12 +3,14 @@
 import statistics
 import time
 from dataclasses import replace
+from unittest import mock
 
 import click
 
 from policies.engine import Limits
 from policies.prompts.profiles import Hints
 from policies.records import Kind, Snapshot
+from policies.scheduling.dispatch import Dispatcher
 from tests.benchmarks.output import print_markdown
 from tests.sim import arms
 from tests.sim.chat import TEMPLATES, Chat, Message, text
@@ -17,8 +19,8 @@ from tests.sim.memory import State
 from tests.sim.setups import MACHINES, Setup
 
 
-def event_seconds(memory, snapshots, siblings, prompt_tokens):
-    """The engine's time for each event that it handled while all siblings were queued."""
+def measure(memory, snapshots, siblings, prompt_tokens):
+    """The time of each dispatch, and of each whole event, while all siblings were queued."""
     machine = replace(MACHINES["strix-qwen"], memory=memory)
     front = arms.usher(Setup(machine, context=16 * prompt_tokens), limits=Limits(snapshot_bytes=2**50))
     (namespace,), system = front.index.models, Message("system", text(prompt_tokens))
@@ -32,18 +34,22 @@ def event_seconds(memory, snapshots, siblings, prompt_tokens):
     front.clock.run(at_most_s=arms.SETTLE_S)
     assert front.engine.totals().snapshots == snapshots
 
-    seconds, handle = [], front.engine.handle
+    seconds = {"dispatch": [], "event": []}
 
-    def timed(event, now):
-        is_crowded, started = front.view().queued >= siblings, time.perf_counter()
-        commands = handle(event, now)
-        seconds.extend([time.perf_counter() - started] * is_crowded)
-        return commands
+    def timed(name, function):
+        def call(*arguments):
+            is_crowded, started = front.view().queued >= siblings, time.perf_counter()
+            result = function(*arguments)
+            seconds[name] += [time.perf_counter() - started] * is_crowded
+            return result
 
-    front.engine.handle = timed
+        return call
+
+    front.engine.handle = timed("event", front.engine.handle)
     chats = [Chat(TEMPLATES["plain"], (system, Message("user", text(200)))) for _ in range(3 * siblings)]
     asks = [Ask(chat, Message("assistant", text(200)), hints=Hints(id(chat), 1)) for chat in chats]
-    front.clock.finish(*(arms.asking(front, ask) for ask in asks))
+    with mock.patch.object(Dispatcher, "dispatch", timed("dispatch", Dispatcher.dispatch)):
+        front.clock.finish(*(arms.asking(front, ask) for ask in asks))
     return seconds
 
 
@@ -52,13 +58,13 @@ def event_seconds(memory, snapshots, siblings, prompt_tokens):
 @click.option("--siblings", type=click.IntRange(min=2), default=8, show_default=True)
 @click.option("--prompt-tokens", type=click.IntRange(min=2048), default=15000, show_default=True)
 def main(**sizes):
-    """Times the real engine, event by event, before a simulated server. Each event is followed by a dispatch."""
+    """Times the real engine before a simulated server. An event takes several dispatches, and plans the next calls."""
     rows = []
     for memory in ("dense", "hybrid"):
-        seconds = event_seconds(memory, **sizes)
-        figures = statistics.median(seconds), statistics.quantiles(seconds, n=100)[-1], max(seconds)
-        rows.append([memory, len(seconds), *(f"{each * 1000:.2f} ms" for each in figures)])
-    print_markdown(["Model", "Events", "Median", "99th percentile", "Worst"], rows)
+        for name, seconds in measure(memory, **sizes).items():
+            figures = statistics.median(seconds), max(seconds)
+            rows.append([memory, name, len(seconds), *(f"{each * 1000:.2f} ms" for each in figures)])
+    print_markdown(["Model", "Timed", "Count", "Median", "Worst"], rows)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def test_checkpoints_and_files_of_a_hybrid_model(start, build):
 
     server.complete(TOKENS[:80], slot=3)
     if build == "b9222":
-        with pytest.raises(OSError, match="(?i)connection|ended prematurely"):
+        with pytest.raises(OSError, match=r"(?i)connection|ended prematurely"):
             server.complete(TOKENS[:80], slot=3)
     else:
         assert server.complete(TOKENS[:80], slot=3).reused == 76

@@ -6,6 +6,8 @@ from aiohttp import web
 from tests.rig.talk import CHAT, talk
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 
 def key(name):
     return {"Authorization": f"Bearer {name}"}

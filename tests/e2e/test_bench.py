@@ -10,6 +10,8 @@ from proxy.commands.bench import workloads
 from proxy.commands.bench.measure import run_workload
 from tests.rig.processes import USHER, Server
 
+pytestmark = pytest.mark.slow
+
 
 def bench(*arguments):
     return subprocess.run([USHER, "bench", *map(str, arguments)], capture_output=True, text=True)

@@ -14,6 +14,8 @@ from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.models import model_path
 from tests.rig.projector import write_projector
 
+pytestmark = pytest.mark.slow
+
 NEEDS_SAVING = {"restore-useless", "stale-checkpoints"}
 
 

@@ -15,6 +15,8 @@ from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.models import model_path
 from tests.rig.processes import Server
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("-c", 512, "-np", 1)
 ENDLESS = {"prompt": "Count", "id_slot": 0, "n_predict": 8000, "ignore_eos": True, "stream": True}
 

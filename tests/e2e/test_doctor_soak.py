@@ -11,6 +11,8 @@ import pytest
 from tests.rig.doctor import Diagnosis, diagnose
 from tests.rig.processes import USHER
 
+pytestmark = pytest.mark.slow
+
 CASES = ["rollback", "split-batches", "parallel-slots", "save-restore"]
 
 

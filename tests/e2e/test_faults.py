@@ -12,6 +12,8 @@ import requests
 from tests.rig.talk import CHAT, Stream, assert_same_as_cold, eventually, talk, together, words
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 
 def assert_recovers(proxy):
     eventually(lambda: proxy.get("/usher/ready").ok)

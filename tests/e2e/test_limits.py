@@ -11,6 +11,8 @@ import requests
 
 from tests.rig.talk import CHAT, Stream, eventually, talk, together
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 
 

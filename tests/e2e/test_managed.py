@@ -3,11 +3,14 @@
 import subprocess
 
 import psutil
+import pytest
 
 from tests.rig.models import model_path
 from tests.rig.processes import USHER
 from tests.rig.projector import write_projector
 from tests.rig.talk import eventually, talk
+
+pytestmark = pytest.mark.slow
 
 
 def added_flags(proxy):

@@ -4,6 +4,8 @@ import pytest
 
 from tests.rig.talk import Talk, talk, words
 
+pytestmark = pytest.mark.slow
+
 
 def session(endpoint):
     """Two agents, siblings on one prompt, one-off requests and a long history, one request at a time."""

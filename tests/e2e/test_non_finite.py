@@ -11,6 +11,8 @@ from tests.rig.models import POISON, model_path
 from tests.rig.talk import CHAT, Stream, assert_same_as_cold, data_events, eventually, talk, together, words
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 
 def poisoned(call):
     """Makes the real server produce NaN for this call."""
@@ -183,7 +185,7 @@ def test_nan_from_a_neighbour_is_caught_in_any_kind_of_reply(rig, options):
 def test_an_honest_run_survives_neighbours_that_are_refused_or_leave(rig):
     _, proxy = rig.pair("dense")
     stream = Stream(proxy, talk("a", 20), grammar='root ::= "x = " "0"{700}', ignore_eos=False).read(1)
-    assert proxy.post(CHAT, talk("refused", 20).body(grammar="root :")).status_code == 400
+    assert proxy.post(CHAT, talk("refused", 20).body(response_format={"type": "none"})).status_code >= 400
     with pytest.raises(requests.Timeout):
         proxy.post(CHAT, talk("leaves", 900).body(max_tokens=500, ignore_eos=True), timeout=0.4)
     assert stream.read().text.endswith("0" * 700) and not proxy.events("non-finite logits")

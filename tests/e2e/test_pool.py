@@ -9,6 +9,8 @@ import requests
 from tests.rig.talk import CHAT, Stream, eventually, talk, together, words
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 POOL = ("-c", "4096")
 
 

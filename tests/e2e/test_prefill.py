@@ -9,6 +9,8 @@ from tests.rig.projector import write_projector
 from tests.rig.talk import CHAT, Stream, assert_same_as_cold, eventually, talk, words
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 
 def history(pairs, tokens):
     agent = talk("history", 10)

@@ -11,6 +11,8 @@ from tests.rig.models import model_path
 from tests.rig.talk import assert_same_as_cold, eventually, talk, words
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 
 def snapshot_files(rig):
     return sorted(rig.slot_dir.glob("usher-*.bin"))

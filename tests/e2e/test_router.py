@@ -10,6 +10,8 @@ import pytest
 from tests.rig.models import model_path
 from tests.rig.talk import CHAT, Stream, eventually, talk, together
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_router_has_slots_and_snapshots_per_model(rig):
     server, proxy = rig.router({"dense": "dense", "hybrid": "hybrid"})

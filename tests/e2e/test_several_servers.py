@@ -6,6 +6,8 @@ from proxy.commands.bench.measure import play_workload, run_workload
 from proxy.commands.bench.workloads import swarm
 from tests.rig.talk import Stream, eventually, talk, together
 
+pytestmark = pytest.mark.slow
+
 
 def fleet(rig, models, *flags):
     servers = [rig.server(model, *rig.recommended, *flags) for model in models]

@@ -11,6 +11,8 @@ from tests.rig.models import model_path
 from tests.rig.talk import Talk, assert_same_as_cold, talk, together, tool, words
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 THINKING = ("--chat-template-file", Path(__file__).parents[1] / "rig" / "thinking.jinja")
 MODELS = [("dense", ()), ("hybrid", ()), ("swa", ("--swa-full",))]
 

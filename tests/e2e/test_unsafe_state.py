@@ -10,6 +10,8 @@ from tests.rig.models import model_path
 from tests.rig.talk import Stream, Talk, assert_same_as_cold, eventually, talk, words
 from tests.rig.tap import Tap
 
+pytestmark = pytest.mark.slow
+
 WHOLE_WINDOW = ("-c", "4096", "-np", "1", "--swa-full")
 ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = "00a7176"

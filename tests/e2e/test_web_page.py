@@ -11,6 +11,8 @@ import requests
 from tests.e2e.test_dialects import messages_body, responses_body
 from tests.rig.talk import CHAT, Stream, data_events, eventually, talk, words
 
+pytestmark = pytest.mark.slow
+
 
 class Page:
     def __init__(self, rig, proxy, name="chat::model"):

@@ -60,7 +60,7 @@ class Chat:
     messages: tuple
     has_tools: bool = True
 
-    def __add__(self, messages):
+    def then(self, *messages):
         return replace(self, messages=(*self.messages, *messages))
 
     @cached_property
@@ -97,7 +97,7 @@ class Chat:
         preamble = starts[first] + 2 if len(starts) > first else tail
         if len(starts) <= first + 1:
             return CutPoints(preamble, 0, preamble, preamble, tail, tail)
-        later = self + (Message("assistant", text(1)), Message("user", text(1)))
+        later = self.then(Message("assistant", text(1)), Message("user", text(1)))
         next_user_turn = min(tail, common_prefix(tokens, later.tokens) - 1)
         last_reply, last_user = (max(0, starts[self._last(role)] - 2) for role in ("assistant", "user"))
         return CutPoints(preamble, last_reply, last_user, starts[-1] - 2, next_user_turn, tail)

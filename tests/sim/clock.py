@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 
-_MAX_EVENTS = 5_000_000
+_MAX_EVENTS = 2_000_000
 
 
 class Clock:

@@ -1,4 +1,4 @@
-"""What a slot holds, and how it rolls back. It also keeps what the server does not know: whether that state is right."""
+"""What a slot holds, and how it rolls back. Unlike the server, it knows whether that state is right."""
 
 from dataclasses import dataclass, field, replace
 

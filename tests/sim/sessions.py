@@ -41,14 +41,14 @@ class Person:
         habits, hints = self.habits, self._hints("main")
         history = Chat(habits.template, (self._system("main"),))
         for turn in range(habits.user_messages):
-            chat = history + [self._message("user", habits.message_tokens)]
+            chat = history.then(self._message("user", habits.message_tokens))
             if self._does(habits.stops):
                 ask = yield self._ask(chat, hints, patience_s=self.random.uniform(0, habits.reply_tokens / 25))
-                chat += [replace(ask.reply, thoughts=text(0)), self._message("user", habits.message_tokens)]
+                chat = chat.then(replace(ask.reply, thoughts=text(0)), self._message("user", habits.message_tokens))
                 yield habits.tool_s
             if self._does(habits.edits):
                 yield self._ask(chat, hints)
-                chat = replace(chat, messages=chat.messages[:-1]) + [self._message("user", habits.message_tokens)]
+                chat = replace(chat, messages=chat.messages[:-1]).then(self._message("user", habits.message_tokens))
             if self._does(habits.retries):
                 yield self._ask(chat, hints)
             history = yield from self._tool_loop(chat, hints, "user message" if turn else "first turn")
@@ -66,10 +66,10 @@ class Person:
                 seeds = [self.random.random() for _ in range(3)]
                 yield [Person(self.front, seed, habits, self.prompts).assist(hints) for seed in seeds]
             yield self._about(habits.tool_s)
-            chat += [ask.reply, self._message("tool", habits.result_tokens)]
+            chat = chat.then(ask.reply, self._message("tool", habits.result_tokens))
             kind = kind if kind == "sub-agent" else "tool result"
         ask = yield self._ask(chat, hints, kind)
-        return chat + [ask.reply]
+        return chat.then(ask.reply)
 
     def assist(self, parent):
         chat = Chat(self.habits.template, (self._system("sub-agent"), self._message("user", 80)))

@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+import pytest
+
 from policies.engine import Limits
 from policies.prompts.tokens import pack
 from tests.sim import arms
@@ -156,3 +158,17 @@ def test_a_full_disk_at_the_start_does_not_lift_the_window_guard():
     server = Server(clock, Setup(RIG["swa"], slots=1, swa_full=True, can_save=True))
     server.disk_bytes = 0
     assert_right(arms.work(Usher(clock, [server], knows_flags=False), RESTLESS, people=3))
+
+
+@pytest.mark.parametrize(
+    ("test", "known_seed"),
+    [
+        (test_adapters_and_keys, 4),  # a request without a pin met the slot of other scales
+        (test_adapters_and_keys, 10),  # a prefix from another key's slot was saved without end
+        (test_one_prompts_nan_reaches_nobody_else, 95),  # NaN came from the RAM cache, and the replay missed it
+        (test_one_prompts_nan_reaches_nobody_else, 137),  # late news of a launch passed a slot off as cleared
+        (test_what_another_client_left_in_a_slot_is_not_trusted, 42),  # the guard came up after the placement
+    ],
+)
+def test_rare_orders_of_events(test, known_seed):
+    test(known_seed)

@@ -56,7 +56,7 @@ def session(front, trace, template, parent=None):
             if ask.error is None:
                 break
             yield _RETRY_S
-        history, before = chat + [reply], request
+        history, before = chat.then(reply), request
     yield sub_agents
 
 
@@ -74,7 +74,7 @@ def _next_prompt(history, before, request, block):
     role = "user" if is_users else "tool"
     if shared + _UNSURE_BLOCKS >= len(before["hash_ids"]):
         message = _message(role, request["in"] - before["in"] - before["out"])
-        return history + [message], "user message" if is_users else "tool result", len(message.plain)
+        return history.then(message), "user message" if is_users else "tool result", len(message.plain)
     # The prefix broke: the message there has changed, and those after it stay as far as the new length allows.
     messages, size, changed_at = [], 0, shared * block
     for message in history.messages:
