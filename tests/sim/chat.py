@@ -82,7 +82,9 @@ class Chat:
 
     @property
     def user_starts(self):
-        return tuple(at for at, each in zip(self._rendered[1], self.messages, strict=True) if each.role == "user")
+        return tuple(
+            at for at, each in zip(self._rendered[1], self.messages, strict=True) if each.role in ("user", "tool")
+        )
 
     def sampled(self, reply):
         """The tokens that the model generates for this reply."""
