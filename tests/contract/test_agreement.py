@@ -52,6 +52,7 @@ def test_calls_with_tokens(rig, memory, layout):
         index, slot = choose.randrange(len(prompts)), choose.randrange(setup.slot_count)
         if setup.can_save and files and choose.random() < 0.2:
             name, prompts[index] = choose.choice(files)
+            print(f"slot {slot}: restore {name}")
             assert real.act("restore", slot, name) == simulated.act("restore", slot, name)
         elif choose.random() < 0.3:
             prompts[index] = prompts[index][: -choose.choice([2, 10, 60]) or None]

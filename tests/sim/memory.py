@@ -32,11 +32,12 @@ class State:
         return min(self.size, common_prefix(self.tokens, tokens))
 
     def copy(self, setup):
-        """As a file or the RAM cache has it: with only the last window."""
-        kept = max(0, self.size - setup.window - (setup.build == "b9222")) if setup.window else 0
-        state = replace(self, checkpoints=list(self.checkpoints), window_start=kept, written=[])
-        if setup.swa_full and kept and setup.build != "b9222":
-            state.window_start, state.intact_from = 0, self.size
+        """As a file or the RAM cache has it: with only the last window, except on b9222."""
+        state = replace(self, checkpoints=list(self.checkpoints), written=list(self.written))
+        if setup.window and setup.build != "b9222":
+            state.window_start, state.written = max(0, self.size - setup.window), []
+            if setup.swa_full and state.window_start:
+                state.window_start, state.intact_from = 0, self.size
         return state
 
     def bytes(self, setup):
@@ -92,10 +93,11 @@ class State:
 
     def _load_checkpoint(self, past, limit, setup):
         usable = (each for each in reversed(self.checkpoints) if each.first < limit or each.first == 0)
-        found = next((each for each in usable if each.size - 1 <= past), None)
+        found = next((each for each in usable if each.size - 1 <= past or setup.build == "b9222"), None)
         if found is None:
             return 0
         past = min(past, max(found.first + 1, found.size - 1))
         self.is_wrong |= found.made_from is None or common_prefix(found.made_from, self.tokens) < past
-        self.window_start, self.written = max(0, found.size - setup.window - (setup.build == "b9222")), []
+        self.window_start = found.first if setup.build == "b9222" else max(0, found.size - setup.window)
+        self.written = []
         return past
