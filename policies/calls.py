@@ -32,6 +32,7 @@ class Save:
     name: str = ""  # chosen when it is sent
     is_indexed: bool = False
     is_scratch: bool = False  # only to be measured, and then deleted
+    pads_window: bool = False  # see `proxy.llama.window_file`; a scratch file then stays until the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class Restore:
 class CheckLogits:
     prompt: "Tokens | str | None" = None  # None for the request's own prompt and its reply so far
     is_cached: bool = True
+    last_tokens: int | None = None  # of those, only so many
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +113,6 @@ class Answered:
     reply_tokens: int = 0
     prefill_seconds: float | None = None
     reply_seconds: float | None = None
-    accepted_drafts: int | None = None
     tool_arguments: tuple[str, ...] | None = None  # their string values; None if it called no tool
     reached_client: bool = False  # so the request cannot be sent again
     overflowed: bool = False

@@ -117,6 +117,14 @@ class KeepModel:
 
 
 @dataclass(frozen=True, slots=True)
+class KeepWrite:
+    """It counts against the write budget, also after a restart."""
+
+    at: float
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Log:
     level: Literal["info", "warning", "error"]
     event: str
@@ -150,6 +158,7 @@ Command = (
     | KeepFile
     | DeleteFile
     | KeepModel
+    | KeepWrite
     | Log
     | Tally
 )

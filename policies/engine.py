@@ -30,7 +30,7 @@ class Engine:
         self._now = 0.0
         self._ids = itertools.count(1)
         self._conversations = Conversations(limits.max_conversations)
-        self._catalog = Catalog(limits.snapshot_bytes, run_id, self._out)
+        self._catalog = Catalog(limits.snapshot_bytes, limits.write_bytes, run_id, self._out)
         self._jobs: dict[int, Job] = {}
         self._runners: dict[int, Runner] = {}
         self._tickets: dict[int, tuple[Runner, Ticketed]] = {}
@@ -41,7 +41,7 @@ class Engine:
     def handle(self, event: events.Event, now: float) -> list[commands.Command]:
         self._now = now
         for runner in self._runners.values():
-            runner.server.now = now
+            runner.server.tick(now)
         for runner in _HANDLERS[type(event)](self, event):
             runner.advance()
             if runner.server.loss is not None and not runner.server.jobs and not runner.server.table.claims:
@@ -71,14 +71,18 @@ class Engine:
             for c in itertools.islice(self._conversations.newest_first(), limit)
         ]
 
-    def totals(self) -> Totals:
-        return Totals(len(self._conversations), len(self._catalog.snapshots), self._catalog.used_bytes)
+    def totals(self, now: float) -> Totals:
+        catalog = self._catalog
+        return Totals(
+            len(self._conversations), len(catalog.snapshots), catalog.used_bytes, catalog.budget.spent_bytes(now)
+        )
 
     # Each handler returns the runners that the event may have set going.
 
     def _store_opened(self, event: events.StoreOpened) -> list[Runner]:
         self._catalog.has_folder, self._catalog.is_persistent = event.has_folder, event.is_persistent
-        self._catalog.load(event.snapshots, event.models)
+        self._catalog.load(event.snapshots, event.models, self._now)
+        self._catalog.budget.load(event.writes)
         return []
 
     def _server_connected(self, event: events.ServerConnected) -> list[Runner]:

@@ -33,6 +33,7 @@ class ModelInfo:
     can_save: bool = False
     has_adapters: bool = False
     has_projector: bool = False
+    speculates: bool = False
     window_tokens: int | None = None  # from its file: 0 for no sliding window, None if that cannot be read
     settings: ServerSettings | None = None  # None where its command line is not known
 
@@ -72,6 +73,7 @@ class StoreOpened:
     models: tuple[StoredModel, ...]
     has_folder: bool
     is_persistent: bool
+    writes: tuple[tuple[float, int], ...] = ()  # the time and size of each recent save
 
 
 @dataclass(frozen=True, slots=True)

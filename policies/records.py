@@ -6,6 +6,7 @@ from enum import StrEnum
 from policies.prompts.tokens import Tokens
 
 NAME_PREFIX = "usher-"  # of every file that the proxy has the server write
+BUDGET_PERIOD_S = 24 * 3600
 Logprobs = dict[int, float]  # by token
 
 
@@ -51,3 +52,6 @@ class StoredModel:
     fingerprint: Logprobs
     settings: str | None  # those that change the state; None if they are not known
     predates_references: bool = False
+    proven_window: tuple[float, float] | None = (
+        None  # once a padded file has passed its test: the fixed bytes, and those a token
+    )

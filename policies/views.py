@@ -147,6 +147,7 @@ class Traits:
     has_ram_cache: bool | None
     shares_pool: bool | None
     ubatch: int
+    why_no_snapshots: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,3 +176,4 @@ class Totals:
     conversations: int
     snapshots: int
     snapshot_bytes: int
+    written_bytes: int  # in the last 24 hours

@@ -16,6 +16,7 @@ class Settings:
     tokenizer: str | None
     slot_dir: Path | None
     slot_dir_size: int
+    write_budget: int
     profile: tuple[Profile, ...]
     keep_alive: float
     show_prompt_text: bool

@@ -1,5 +1,6 @@
 """What is known about one server. None means not known yet."""
 
+import math
 from dataclasses import dataclass, field
 
 from policies.cache.memory import Checkpointed, Memory
@@ -8,7 +9,9 @@ from policies.flags.recommended import usual_flags
 from policies.views import Advice
 
 _DEFAULT_SLOT_COUNT = 4  # what llama-server has, in one shared pool, when no -np is given
+_DEFAULT_RAM_MIB = 8192
 _STRIKES = 2
+_FORGIVEN_AFTER_S = 900
 
 
 @dataclass(slots=True)
@@ -19,7 +22,10 @@ class Capabilities:
     can_save: bool
     window_tokens: int | None  # the model's sliding window; 0 if it has none
     memory: Memory = field(default_factory=Memory)
-    can_restore: bool = True
+    why_no_restores: str | None = None
+    pads_window: bool = False  # a saved window is reused only with one more cell
+    splits_batches: bool | None = None  # at every user message
+    picks_by_prefix: bool = True  # so a request without a pin can be steered
     clears_idle_slots: bool | None = None
     has_ram_cache: bool | None = None
     shares_pool: bool | None = None
@@ -29,13 +35,26 @@ class Capabilities:
     mixes_adapters: bool = False  # its caches may hold state from several LoRA scales
     namespace: str | None = None  # stands for the weights, template, adapters and settings
     file_growth: tuple[float, float] = (0, 0)  # a snapshot's fixed bytes, and its bytes per token
+    state_bytes: tuple[float, float] = (0, 0)  # the same, beyond a sliding window
+    ram_bytes: float = _DEFAULT_RAM_MIB * 2**20
+    pool_tokens: int = 0
+    is_over_budget: bool = False
+    # What has gone wrong lately; see `forgive`.
+    failed_save: str | None = None
     useless_restores: int = 0
     wasted_prefills: int = 0
+    missed_steers: int = 0
+    _struck_at: float | None = None
 
     @classmethod
     def of(cls, info: ModelInfo) -> "Capabilities":
-        caps = cls(info, info.can_save, info.window_tokens)
+        caps = cls(info, info.can_save, info.window_tokens, pool_tokens=info.context_tokens)
         if (given := info.settings) is not None:
+            if (mib := given.number("--cache-ram")) is not None:
+                caps.ram_bytes = math.inf if mib < 0 else mib * 2**20
+            if given.is_set("--kv-unified-per-slot") and given.shares_pool(info.slot_count):
+                caps.pool_tokens = int(given.number("--ctx-size") or info.context_tokens * info.slot_count)
+            caps.picks_by_prefix = given.number("--slot-prompt-similarity") != 0
             caps.has_ram_cache = given.get("--cache-ram") != "0"
             caps.shares_pool = given.shares_pool(info.slot_count)
             # The default is not taken for a fact, since older builds never clear idle slots.
@@ -45,14 +64,44 @@ class Capabilities:
             caps.clears_idle_slots = False
         return caps
 
+    def forgive(self, now: float) -> None:
+        """What was switched off after failures is tried again after a while."""
+        if self.failed_save is None and max(self.useless_restores, self.wasted_prefills, self.missed_steers) < _STRIKES:
+            self._struck_at = None
+        elif self._struck_at is None:
+            self._struck_at = now
+        elif now >= self._struck_at + _FORGIVEN_AFTER_S:
+            self.failed_save = self._struck_at = None
+            self.useless_restores = self.wasted_prefills = self.missed_steers = 0
+
     @property
     def ignores_cache(self) -> bool:
         return self.wasted_prefills >= _STRIKES
 
     @property
+    def can_be_steered(self) -> bool:
+        return self.picks_by_prefix and self.missed_steers < _STRIKES
+
+    @property
+    def why_no_snapshots(self) -> str | None:
+        if not self.can_save:
+            return "the server cannot save slots"
+        if self.clears_idle_slots:
+            return "the server clears idle slots"
+        if self.is_over_budget:
+            return "the last 24 hours have used up --write-budget"
+        if self.useless_restores >= _STRIKES or self.ignores_cache:
+            return "the server did not reuse what it had been given"
+        return self.why_no_restores or self.failed_save
+
+    @property
     def snapshots_may_work(self) -> bool:
-        is_reused = self.can_restore and self.useless_restores < _STRIKES and not self.ignores_cache
-        return self.can_save and not self.clears_idle_slots and is_reused
+        return self.why_no_snapshots is None
+
+    @property
+    def has_ram_tier(self) -> bool:
+        """The proxy can move a conversation to the server's RAM cache and back."""
+        return bool(self.pins_use_ram_cache) and self.clears_idle_slots is False and not self.is_guarded
 
     @property
     def uses_snapshots(self) -> bool:

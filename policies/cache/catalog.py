@@ -8,15 +8,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from policies.cache.budget import WriteBudget
 from policies.cache.tree import PrefixTree
-from policies.commands import Command, DeleteFile, KeepFile, KeepModel, Log
+from policies.commands import Command, DeleteFile, KeepFile, KeepModel, KeepWrite, Log, Tally
 from policies.prompts.tokens import Tokens
 from policies.records import NAME_PREFIX, Kind, Snapshot, StoredModel
 
 MAX_UNSEEN_FILES = 64  # per model, where the proxy cannot delete files
 _MAX_SNAPSHOTS = 1024
 _MAX_REMEMBERED = 64
-_INTERVAL_HEAD_START_S = 3600  # an interval snapshot that nobody used counts as this much older
+_HALF_FORGOTTEN_S = 600
+_CHANCES = {Kind.SHARED: 2.0, Kind.CONVERSATION: 1.0, Kind.INTERVAL: 0.1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +32,13 @@ class SaveLocation:
 
     def __init__(self, label: str) -> None:
         self.prefix = f"{NAME_PREFIX}{hashlib.sha256(label.encode()).hexdigest()[:8]}-"
+        self.scratch_name = f"{self.prefix}scratch.bin"
         self.is_visible = False  # its --slot-save-path is the proxy's --slot-dir
-        self.bytes_per_token = 0.0
 
 
 class Catalog:
-    def __init__(self, limit_bytes: int, run_id: str, out: list[Command]) -> None:
-        self.tree = PrefixTree()
+    def __init__(self, limit_bytes: int, write_bytes: int, run_id: str, out: list[Command]) -> None:
+        self.tree, self.budget = PrefixTree(), WriteBudget(write_bytes)
         self.snapshots: dict[str, Snapshot] = {}
         self.models: dict[str, StoredModel] = {}
         self.reading: Counter[str] = Counter()  # a file is not deleted while a restore of it runs
@@ -50,11 +52,11 @@ class Catalog:
     def used_bytes(self) -> int:
         return sum(snapshot.size_bytes for snapshot in self.snapshots.values())
 
-    def load(self, snapshots: Iterable[Snapshot], models: Iterable[StoredModel]) -> None:
+    def load(self, snapshots: Iterable[Snapshot], models: Iterable[StoredModel], now: float) -> None:
         self.models = {model.namespace: model for model in models}
         for snapshot in snapshots:
             self._put(snapshot)
-        self._make_room(0)
+        self._make_room(0, now)
 
     def in_namespace(self, namespace: str | None) -> list[Snapshot]:
         return [snapshot for snapshot in self.snapshots.values() if snapshot.namespace == namespace]
@@ -85,28 +87,32 @@ class Catalog:
         self.models[model.namespace] = model
         self._out.append(KeepModel(model))
 
-    def reserve(self, location: SaveLocation, tokens: int) -> str | None:
-        """A name to save under, with room made for it. Hand it to `commit` or `abandon`."""
-        expected = int(tokens * location.bytes_per_token)
+    def reserve(self, location: SaveLocation, expected: int, now: float) -> str | None:
+        """A name to save under, with room made for the `expected` bytes. Hand it to `commit` or `abandon`."""
         if expected > self._limit_bytes:
             why = "one conversation needs more than --slot-dir-size"
             self._out.append(Log("warning", "snapshot too large", {"why": why}, once=""))
             return None
-        self._make_room(expected)
-        name = f"{NAME_PREFIX}{next(self._unique)}.bin" if location.is_visible else self._recycled_name(location)
+        if not self.budget.allows(expected + sum(self._being_saved.values()), now):
+            self._out.append(Log("warning", "write budget spent", {"why": "see --write-budget"}, once=""))
+            return None
+        self._make_room(expected, now)
+        name = f"{NAME_PREFIX}{next(self._unique)}.bin" if location.is_visible else self._recycled_name(location, now)
         if name is not None:
             self._being_saved[name] = expected
         return name
 
-    def commit(self, location: SaveLocation, snapshot: Snapshot) -> bool:
+    def count_write(self, size_bytes: int, now: float) -> None:
+        self.budget.spend(size_bytes, now)
+        self._out += (KeepWrite(now, size_bytes), Tally("snapshot_written", (), size_bytes))
+
+    def commit(self, snapshot: Snapshot) -> bool:
         """False if there is no room for it."""
         del self._being_saved[snapshot.name]
-        rate = snapshot.size_bytes / snapshot.held_tokens  # a fixed part makes this too high for short prompts
-        location.bytes_per_token = min(rate, location.bytes_per_token or rate)
         self.update(snapshot)
         if snapshot.size_bytes > self._limit_bytes:
             self.drop(snapshot.name)
-        self._make_room(0)
+        self._make_room(0, snapshot.used_at)
         return snapshot.name in self.snapshots
 
     def abandon(self, name: str, is_indexed: bool) -> None:
@@ -143,36 +149,36 @@ class Catalog:
         self._found.clear()
         self.tree.put(snapshot, snapshot.scope, snapshot.tokens)
 
-    def _make_room(self, size_bytes: int) -> None:
+    def _make_room(self, size_bytes: int, now: float) -> None:
         excess = self.used_bytes + sum(self._being_saved.values()) + size_bytes - self._limit_bytes
         if excess > 0 or len(self.snapshots) > _MAX_SNAPSHOTS:
-            for snapshot in self._least_wanted_first(list(self.snapshots.values())):
+            for snapshot in self._least_wanted_first(list(self.snapshots.values()), now):
                 if excess <= 0 and len(self.snapshots) <= _MAX_SNAPSHOTS:
                     break
                 excess -= snapshot.size_bytes
                 self.drop(snapshot.name)
 
-    def _recycled_name(self, location: SaveLocation) -> str | None:
+    def _recycled_name(self, location: SaveLocation, now: float) -> str | None:
         for name in (f"{location.prefix}{number}.bin" for number in range(MAX_UNSEEN_FILES)):
             if name not in self.snapshots and name not in self._being_saved:
                 return name
         for snapshot in self._least_wanted_first(
-            [s for n, s in self.snapshots.items() if n.startswith(location.prefix)]
+            [s for n, s in self.snapshots.items() if n.startswith(location.prefix)], now
         ):
             self.drop(snapshot.name)
             return snapshot.name
         return None
 
-    def _least_wanted_first(self, snapshots: list[Snapshot]) -> list[Snapshot]:
-        """A model's reference goes after its other snapshots, which are of no use without it."""
-        last_use = {
-            s.namespace: max(other.used_at for other in snapshots if other.scope.startswith(f"{s.namespace}/"))
+    def _least_wanted_first(self, snapshots: list[Snapshot], now: float) -> list[Snapshot]:
+        """By the prefill that each saves for a byte, times its chance of being read, which falls with its age.
+
+        A model's reference goes after its other snapshots, which are of no use without it.
+        """
+        worth = {
+            s: _CHANCES[s.kind] * len(s.tokens) / s.size_bytes / (_HALF_FORGOTTEN_S + max(0.0, now - s.used_at))
             for s in snapshots
-            if s.reference
         }
-
-        def rank(s: Snapshot) -> tuple[float, bool]:
-            used_at = s.used_at - (_INTERVAL_HEAD_START_S if s.kind is Kind.INTERVAL else 0)
-            return (last_use[s.namespace], True) if s.reference else (used_at, False)
-
-        return sorted((snapshot for snapshot in snapshots if not self.reading[snapshot.name]), key=rank)
+        for reference in (s for s in snapshots if s.reference):
+            prefix = f"{reference.namespace}/"
+            worth[reference] = math.nextafter(max(worth[s] for s in snapshots if s.scope.startswith(prefix)), math.inf)
+        return sorted((snapshot for snapshot in snapshots if not self.reading[snapshot.name]), key=worth.__getitem__)

@@ -3,74 +3,90 @@
 import math
 from dataclasses import dataclass, field
 
+BATCH_TOKENS = 2048  # the default of --batch-size
+GUESS_S = 0.2  # a request waits no longer for a save that may never be read
 MIN_GAIN_TOKENS = 16  # below this, the calls around a transfer cost more than the prefill
-_FIXED_TOKENS = 1024  # a transfer's fixed cost, such as a recurrent state, counted as this many tokens
 _FORGET_TRANSFER_S = 900  # after this, a slow transfer is given another try
 _PAUSE_AFTER_FAILURE_S = 20
-_TURNS_AFTER_RESTORE = 4  # replies expected to suffer from a draft model's lost state
+_SHORT_PREFILL_TOKENS = range(32, 512)  # one batch, and too long to be computed as a reply's tokens are
 
 
-def _blend(old: float | None, new: float) -> float:
-    return new if old is None else 0.7 * old + 0.3 * new
+def _blend(old: float | None, new: float, weight: float = 0.3) -> float:
+    return new if old is None else old + weight * (new - old)
 
 
 @dataclass(slots=True)
 class TransferSpeed:
-    _seconds_per_token: float = 0.0
+    fixed_tokens: float = 1024  # the fixed cost, such as a recurrent state, counted as this many tokens
+    _usual_rate: float | None = None  # seconds a token: the best so far
+    _latest_rate: float = 0.0
     _measured_at: float = 0.0
     _paused_until: float = 0.0
 
     def observe(self, tokens: int, seconds: float, now: float) -> None:
         """One slow transfer is believed at once; fast ones win trust back gradually."""
-        rate = seconds / (tokens + _FIXED_TOKENS)
-        self._seconds_per_token = max(rate, _blend(self._rate(now), rate))
+        rate = seconds / (tokens + self.fixed_tokens)
+        self._latest_rate = max(rate, _blend(self._rate(now), rate))
+        self._usual_rate = rate if self._usual_rate is None else min(rate, self._usual_rate)
         self._measured_at = now
 
+    def expect(self, tokens: int, seconds: float) -> None:
+        """A first idea of the speed, from a transfer of another kind."""
+        self._usual_rate = seconds / (tokens + self.fixed_tokens)
+
     def seconds(self, tokens: int, now: float) -> float:
-        return math.inf if now < self._paused_until else self._rate(now) * (tokens + _FIXED_TOKENS)
+        return math.inf if now < self._paused_until else self._rate(now) * (tokens + self.fixed_tokens)
 
     def observe_failure(self, now: float) -> None:
         self._paused_until = now + _PAUSE_AFTER_FAILURE_S
 
     def _rate(self, now: float) -> float:
-        return self._seconds_per_token if now - self._measured_at < _FORGET_TRANSFER_S else 0.0
+        return self._latest_rate if now - self._measured_at < _FORGET_TRANSFER_S else self._usual_rate or 0.0
 
 
 @dataclass(slots=True)
 class Costs:
     save: TransferSpeed = field(default_factory=TransferSpeed)
     restore: TransferSpeed = field(default_factory=TransferSpeed)
+    swap: TransferSpeed = field(default_factory=TransferSpeed)  # between a slot and the server's RAM cache
     seconds_per_prompt_token: float | None = None
     reply_tokens: float | None = None
-    reply_seconds: float | None = None
     turn_seconds: float | None = None
-    _draft_speedup: dict[bool, float] = field(default_factory=dict)  # by whether the slot was restored
+    _short_prefill: tuple[int, float] = (0, 0.0)  # its tokens and its seconds
 
-    def observe_prefill(self, tokens: int, seconds: float) -> None:
-        if tokens >= 8 * MIN_GAIN_TOKENS and seconds > 0:
-            self.seconds_per_prompt_token = _blend(self.seconds_per_prompt_token, seconds / tokens)
+    @property
+    def call_seconds(self) -> float:
+        """What one more batch costs, whatever its size. With experts on the CPU, that is seconds."""
+        tokens, seconds = self._short_prefill
+        return max(0.0, seconds - self.prefill_seconds(tokens))
 
-    def observe_reply(self, tokens: int, seconds: float, accepted_drafts: int | None, restored: bool) -> None:
-        self.reply_tokens = _blend(self.reply_tokens, tokens)
-        self.reply_seconds = _blend(self.reply_seconds, seconds)
-        if accepted_drafts is not None and tokens > 1:
-            speedup = tokens / max(1, tokens - accepted_drafts)
-            self._draft_speedup[restored] = _blend(self._draft_speedup.get(restored), speedup)
+    def observe_sizes(self, fixed_bytes: float, token_bytes: float) -> None:
+        for speed in (self.save, self.restore, self.swap):
+            speed.fixed_tokens = max(speed.fixed_tokens, fixed_bytes / max(1.0, token_bytes))
 
-    def observe_turn(self, seconds: float) -> None:
+    def observe_prefill(self, tokens: int, seconds: float, *, had_company: bool = False) -> None:
+        """Other work only ever adds to a call's time, so the cheapest short one counts."""
+        if seconds <= 0:
+            return
+        is_cheaper = not self._short_prefill[0] or seconds - self.prefill_seconds(tokens) < self.call_seconds
+        rate = max(seconds - self.call_seconds, seconds / 4) / max(1, tokens)
+        if tokens >= 8 * MIN_GAIN_TOKENS and not (had_company and rate > (self.seconds_per_prompt_token or math.inf)):
+            weight = tokens / (tokens + BATCH_TOKENS)
+            self.seconds_per_prompt_token = _blend(self.seconds_per_prompt_token, rate, weight)
+        if tokens in _SHORT_PREFILL_TOKENS and is_cheaper:
+            self._short_prefill = tokens, seconds
+
+    def observe_turn(self, reply_tokens: int, seconds: float) -> None:
+        self.reply_tokens = _blend(self.reply_tokens, reply_tokens)
         self.turn_seconds = _blend(self.turn_seconds, seconds)
 
     def prefill_seconds(self, tokens: int) -> float:
         return tokens * (self.seconds_per_prompt_token or 0.001)
 
     def restore_pays(self, size_tokens: int, gain_tokens: int, now: float, also_s: float = 0.0) -> bool:
-        cost = also_s + self.restore.seconds(size_tokens, now) + self._lost_draft_seconds()
+        cost = also_s + self.restore.seconds(size_tokens, now)
         return gain_tokens >= MIN_GAIN_TOKENS and cost < self.prefill_seconds(gain_tokens)
 
-    def save_pays(self, size_tokens: int, gain_tokens: int, now: float, uses: float = 1.0) -> bool:
+    def save_pays(self, size_tokens: int, gain_tokens: int, now: float, uses: float = 1.0, also_s: float = 0.0) -> bool:
         """`uses` is how many restores of the snapshot to expect."""
-        return self.restore_pays(size_tokens, gain_tokens, now, also_s=self.save.seconds(size_tokens, now) / uses)
-
-    def _lost_draft_seconds(self) -> float:
-        slowdown = self._draft_speedup.get(False, 1.0) / self._draft_speedup.get(True, 1.0)
-        return max(0.0, slowdown - 1) * (self.reply_seconds or 0.0) * _TURNS_AFTER_RESTORE
+        return self.restore_pays(size_tokens, gain_tokens, now, (also_s + self.save.seconds(size_tokens, now)) / uses)

@@ -18,6 +18,11 @@ class Memory:
     def name(self) -> str | None:
         return None
 
+    @property
+    def marks_user_messages(self) -> bool:
+        """The server makes a checkpoint at the last one."""
+        return False
+
     def reusable(self, cache: SlotCache, shared: int) -> int:
         """For a prompt that has `shared` tokens in common with the slot."""
         return shared
@@ -68,6 +73,10 @@ class Checkpointed(Memory):
     @property
     def name(self) -> str:
         return self.kept
+
+    @property
+    def marks_user_messages(self) -> bool:
+        return self.kept != "never" and not self.spacing
 
     def reusable(self, cache: SlotCache, shared: int) -> int:
         if shared == len(cache.tokens) and cache.ending is not Ending.REPLY:

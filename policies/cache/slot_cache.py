@@ -51,6 +51,7 @@ class SlotCache:
     ending: Ending = Ending.EXACT
     held_tokens: int = 0
     checkpoints: list[int] = field(default_factory=list)
+    has_older_checkpoints: bool = False  # than those listed, unless the server has dropped them
     persisted: Persisted = Persisted.NO
     window_floor: int = 0  # restored from a file that lacks what a rollback below this would need
     is_sound: bool = False  # its last logits are known to be finite
@@ -81,7 +82,9 @@ class SlotCache:
     def advance(self, tokens: Tokens, ending: Ending, held: int, reused: int, new_checkpoints: list[int]) -> None:
         """The slot went back to `reused` tokens, and from there on to `held`."""
         kept = [checkpoint for checkpoint in self.checkpoints if checkpoint <= reused]
-        self.checkpoints = sorted({*kept, *(c for c in new_checkpoints if c >= reused)})[-_TRUSTED_CHECKPOINTS:]
+        known = sorted({*kept, *(c for c in new_checkpoints if c >= reused)})
+        self.checkpoints = known[-_TRUSTED_CHECKPOINTS:]
+        self.has_older_checkpoints = reused > 0 and (self.has_older_checkpoints or known != self.checkpoints)
         self.tokens, self.ending, self.held_tokens = tokens, ending, held
         self.is_known = True
         self.is_sound = self.idle_during_launch = False

@@ -13,6 +13,7 @@ from policies.views import Role
 
 _MAX_CANDIDATES = 64  # conversations compared per index key, newest first
 _LIVE_S = 600
+_END_MESSAGES, _MAX_NEW_MESSAGES = 3, 8
 
 
 class ChangeKind(StrEnum):
@@ -50,6 +51,7 @@ class Conversation:
     turns: int = 0
     is_running: bool = False
     prompt_tokens: int = 0
+    saved_tokens: int = 0  # its size when it was last saved
     awaits_tool_result: bool = False
     home: int | None = None  # index of its upstream
     gave_nan: bool = False  # its last request did
@@ -91,6 +93,7 @@ class Conversations:
         if not fingerprint.is_raw:  # a first turn that was sent again with a further user message
             shorter = (hash(fingerprint.messages[:n].tobytes()) for n in range(1, min(fingerprint.opening_count, 4)))
             same_opening += [c for opening in shorter for c in self._find(owner, "opening", opening)]
+            same_opening += [c for end in _ends(fingerprint) for c in self._find(owner, "end", end)]
         idle = [c for c in dict.fromkeys(same_hint + same_opening) if not c.is_running]
         matches = [(strength, c) for c in idle if (strength := _match(c, fingerprint, hints))]
         conversation = max(matches, key=lambda match: (match[0], match[1].seen_at))[1] if matches else None
@@ -148,6 +151,7 @@ class Conversations:
 
     def _file(self, conversation: Conversation, tasks: Iterable[str]) -> None:
         keys = [("opening", conversation.fingerprint.opening), ("hint", conversation.hint)]
+        keys += [("end", end) for end in _ends(conversation.fingerprint)[:1]]
         conversation.tasks = (*conversation.tasks, *(hash(task.strip()) for task in tasks))[-_MAX_CANDIDATES:]
         keys += [("task", task) for task in conversation.tasks]
         self._set_keys(conversation, {hash((conversation.owner, *key)) for key in keys if key[1] is not None})
@@ -181,13 +185,22 @@ def _match(conversation: Conversation, new: Fingerprint, hints: Hints) -> tuple[
     branch = conversation.branch
     if branch and branch.preamble == new.preamble and common_prefix(branch.messages, new.messages) > shared:
         return None  # the discarded branch lives on, so that edit was a fork
-    if same_hint:
+    if same_preamble and set(_ends(old)[:1]) & set(_ends(new)):
+        continues = True  # something earlier was dropped, such as the oldest turn or a picture
+    elif same_hint:
         continues = old.opening == new.opening or (old.system == new.system and not hints.is_side)
     elif new.is_raw:
         continues = shared * 2 >= len(old.messages)
     else:
         continues = shared > old.opening_count or (shared == len(old.messages) and new.has_history)
     return (False, same_hint, shared) if continues else None
+
+
+def _ends(fingerprint: Fingerprint) -> list[int]:
+    """Its last few messages as one hash, and the same for each prompt that it may have grown from lately."""
+    messages, size = fingerprint.messages, len(fingerprint.messages)
+    ends = range(size, max(_END_MESSAGES - 1, size - _MAX_NEW_MESSAGES), -1) if not fingerprint.is_raw else ()
+    return [hash(messages[end - _END_MESSAGES : end].tobytes()) for end in ends]
 
 
 def _all_new(fingerprint: Fingerprint) -> Change:

@@ -33,6 +33,13 @@ _OPTIONS = (
     _Option("--slot-save-path"),
     _Option("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", "--no-slots"),
     _Option("--kv-unified -kvu", "LLAMA_ARG_KV_UNIFIED", "--no-kv-unified -no-kvu"),
+    _Option("--ctx-size -c", "LLAMA_ARG_CTX_SIZE"),
+    _Option("--kv-unified-per-slot", "LLAMA_ARG_KV_UNIFIED_PER_SLOT"),
+    _Option("--slot-prompt-similarity -sps"),
+    _Option("--spec-type", "LLAMA_ARG_SPEC_TYPE"),
+    _Option("--spec-default", "", ""),
+    _Option("--spec-draft-model -md --model-draft", "LLAMA_ARG_SPEC_DRAFT_MODEL"),
+    _Option("--spec-draft-hf -hfd -hfrd --hf-repo-draft"),
     _Option("--api-key", "LLAMA_API_KEY"),
     _Option("--api-prefix", "LLAMA_ARG_API_PREFIX"),
     _Option("--host"),
@@ -55,7 +62,7 @@ _OPTIONS = (
     _Option("--control-vector-scaled", changes_state=True),
     _Option("--control-vector-layer-range", changes_state=True),
 )
-_ADDS_UP = ("--override-kv", "--control-vector", "--control-vector-scaled")
+_ADDS_UP = ("--spec-type", "--override-kv", "--control-vector", "--control-vector-scaled")
 _BY_FLAG = {flag: option for option in _OPTIONS for flag in f"{option.flags} {option.opposites or ''}".split()}
 _BY_KEY = {flag.lstrip("-"): option for flag, option in _BY_FLAG.items()} | {o.variable: o for o in _OPTIONS}
 
@@ -94,6 +101,19 @@ class ServerSettings:
         if asked == "-1":
             return True if slot_count == _DEFAULT_SLOTS else None
         return slot_count > 1 and self.get("--kv-unified") == "1" if asked == str(slot_count) else None
+
+    def number(self, name: str) -> float | None:
+        try:
+            return float(self.get(name) or "")
+        except ValueError:
+            return None
+
+    @property
+    def drafts_only_from_ngrams(self) -> bool:
+        """Any other speculation has a state of its own, which no file holds."""
+        kinds = self.get("--spec-type") or "ngram" * self.is_set("--spec-default")
+        has_model = self.is_set("--spec-draft-model") or self.is_set("--spec-draft-hf")
+        return "ngram" in kinds and "draft" not in kinds and not has_model
 
     @property
     def ubatch(self) -> int:

@@ -13,6 +13,7 @@ import orjson
 from policies.cache import references, trust
 from policies.cache.memory import MARKED, NO_CHECKPOINTS, Checkpointed, Full, Memory
 from policies.calls import CacheLayout, Call, Erase, Erased, Failure, Prefill, Prefilled, Restore, Save, Transferred
+from policies.planning import window
 from policies.planning.rules import (
     FILLER,
     OVERWRITE,
@@ -31,7 +32,7 @@ from policies.state.jobs import Attempt, Step
 from policies.state.server import Server
 from policies.views import Verdict
 
-_FIRST_END, _MARK, _SECOND_END, _FORK = 72, 76, 84, 82  # the first is long enough for a checkpoint on any build
+_FIRST_END, _MARKS, _SECOND_END, _FORK = 72, (74, 77), 84, 82  # the first is long enough for a checkpoint on any build
 _SHORT_TOKENS = 8
 _TOLERANCE = 0.03  # batching alone moves a log-probability by less
 
@@ -44,11 +45,16 @@ def is_same_model(a: Logprobs, b: Logprobs) -> bool:
 
 def _give_up(attempt: Attempt, server: Server) -> Decision | None:
     last = attempt.last
-    if last is None or not last.failure or isinstance(last.step.tag, tuple) or last.step.tag == "empty file":
+    if (
+        last is None
+        or not last.failure
+        or isinstance(last.step.tag, tuple)
+        or last.step.tag in ("empty file", window.TAG)
+    ):
         return None
-    if isinstance(last.step.call, Save) and server.caps.can_save:
-        server.caps.can_save = False
-        server.log("warning", "snapshots are off", once="", why=f"saving gave {getattr(last.result, 'message', '')}")
+    if isinstance(last.step.call, Save) and server.caps.failed_save is None:
+        server.caps.failed_save = f"saving gave {getattr(last.result, 'message', '')}"
+        server.log("warning", "snapshots are off", once="", why=server.caps.failed_save)
         return None
     return Verdict.FAILED
 
@@ -62,7 +68,7 @@ def _try_rewinding(attempt: Attempt, server: Server) -> Decision | None:
     return [
         _step(Prefill(text, _FIRST_END, logprobs=5, is_cached=False), learn=lambda r: _note_batches(r, server)),
         _step(_scratch(server), "first file"),
-        _step(Prefill(text, _SECOND_END, _FIRST_END, (_MARK,), logprobs=5)),
+        _step(Prefill(text, _SECOND_END, _FIRST_END, _MARKS, logprobs=5), learn=lambda r: _note_splits(r, server)),
         _step(Prefill(fork, len(fork), logprobs=5), "fork"),
         _step(_scratch(server), "last file", lambda saved: _note_files(saved, attempt, server)),
         _step(Erase()),
@@ -70,21 +76,25 @@ def _try_rewinding(attempt: Attempt, server: Server) -> Decision | None:
     ]
 
 
-def _see_whether_a_window_restores(attempt: Attempt, server: Server) -> Decision | None:
-    """The builds that report the size of their slots are also those that cannot reuse a saved window."""
-    caps = server.caps
-    if not (caps.window_tokens and caps.keeps_checkpoints and caps.can_restore and attempt.find("last file")):
+def _see_whether_restores_help(attempt: Attempt, server: Server) -> Decision | None:
+    """The builds that report the size of their slots are also those that cannot reuse a saved window as it is."""
+    caps, info = server.caps, server.info
+    if caps.namespace is not None or not caps.snapshots_may_work or not attempt.find("last file"):
         return None
-    if server.reports_sizes:
-        caps.can_restore = False
-        why = "this build cannot reuse a saved sliding window, so the server's RAM cache stands in"
-        server.log("info", "snapshots are off", why=why)
-    return Wait(for_poll=True) if caps.can_restore and server.polled_tick <= attempt.log[0].tick else None
+    has_window = bool(caps.window_tokens and caps.keeps_checkpoints)
+    if has_window and not server.reports_sizes and server.polled_tick <= attempt.log[0].tick:
+        return Wait(for_poll=True)
+    caps.pads_window = has_window and server.reports_sizes
+    if info.speculates and not (info.settings and info.settings.drafts_only_from_ngrams):
+        window.give_up("a file would lose the draft model's state", server)
+    elif caps.pads_window and not (server.location.is_visible and info.window_tokens):
+        window.give_up("to reuse a saved sliding window, the proxy must see the model's file and --slot-dir", server)
+    return None
 
 
 def _find_namespace(attempt: Attempt, server: Server) -> Decision | None:
     caps, catalog = server.caps, server.catalog
-    if caps.namespace is not None or not caps.can_save or attempt.find("last file") is None:
+    if caps.namespace is not None or caps.failed_save or attempt.find("last file") is None:
         return None
     # The size of the probe's file stands for the cache layout, which the server does not report.
     identity = hashlib.sha256(orjson.dumps([*server.info.identity, _result(attempt, "last file").size_bytes]))
@@ -106,7 +116,12 @@ def _find_namespace(attempt: Attempt, server: Server) -> Decision | None:
 def _try_the_ram_cache(attempt: Attempt, server: Server) -> Decision | None:
     """Pushes a short prompt out of the slot, and sees whether it comes back."""
     caps = server.caps
-    if caps.pins_use_ram_cache is not None or not (caps.may_keep_whole_window or server.info.has_adapters):
+    if caps.pins_use_ram_cache is not None or not (
+        caps.may_keep_whole_window or server.info.has_adapters or caps.can_save
+    ):
+        return None
+    if caps.has_ram_cache is False:
+        caps.pins_use_ram_cache = False
         return None
     short = server.info.probe_tokens[-_SHORT_TOKENS - 1 :]  # the cache would not keep the start of a prompt that it has
 
@@ -142,8 +157,9 @@ RULES: tuple[Rule, ...] = (
     _give_up,
     wait_for_poll,
     _try_rewinding,
-    _see_whether_a_window_restores,
+    _see_whether_restores_help,
     _find_namespace,
+    window.prove_padding,
     _try_the_ram_cache,
     _try_another_slot,
     _tidy_up,
@@ -155,7 +171,7 @@ def _step(call: Call, tag: object = None, learn: Callable[[Any], None] | None = 
 
 
 def _scratch(server: Server) -> Save:
-    return Save(f"{server.location.prefix}scratch.bin", is_scratch=True)
+    return Save(server.location.scratch_name, is_scratch=True)
 
 
 def _result(attempt: Attempt, tag: str) -> Any:
@@ -168,11 +184,18 @@ def _note_batches(result: Prefilled, server: Server) -> None:
     server.caps.keeps_checkpoints = bool(ends) and ends[-1] - CHECKPOINT_DISTANCE in ends
 
 
+def _note_splits(result: Prefilled, server: Server) -> None:
+    if len(result.checkpoints_at) > 1:
+        server.caps.splits_batches = result.checkpoints_at[0] in result.batch_ends
+
+
 def _note_files(last: Transferred, attempt: Attempt, server: Server) -> None:
     caps, first = server.caps, _result(attempt, "first file")
     caps.memory = _memory(_result(attempt, "fork").reused_tokens)
     per_token = (last.size_bytes - first.size_bytes) / max(1, last.tokens - first.tokens)
-    caps.file_growth = last.size_bytes - per_token * last.tokens, per_token
+    caps.file_growth = caps.state_bytes = last.size_bytes - per_token * last.tokens, per_token
+    server.costs.observe_sizes(*caps.state_bytes)
+    server.costs.save.expect(last.tokens, min(first.seconds, last.seconds))
     server.location.is_visible = last.is_seen
     if server.catalog.has_folder and not last.is_seen:
         why = "--slot-dir is not this server's --slot-save-path"
@@ -191,7 +214,7 @@ def _note_layout(layout: CacheLayout | None, server: Server) -> None:
 def _memory(reused_by_fork: int) -> Memory:
     if reused_by_fork == _FORK:
         return Full()
-    if reused_by_fork >= _SECOND_END - CHECKPOINT_DISTANCE:
+    if reused_by_fork >= _SECOND_END - CHECKPOINT_DISTANCE - 1:  # a window goes back one token further
         return Checkpointed("to-checkpoints")
     if reused_by_fork >= _FIRST_END:
         return MARKED
@@ -213,7 +236,7 @@ def _candidates(own: StoredModel, server: Server) -> list[StoredModel]:
 def _still_holds(model: StoredModel, attempt: Attempt, server: Server) -> Plan | bool:
     """Whether its snapshots are right for this server, or the steps that will tell."""
     stored = server.catalog.in_namespace(model.namespace)
-    if not stored or not server.caps.can_restore:
+    if not stored or server.caps.why_no_restores:
         return True
     if (reference := references.reference_of(stored)) is None:
         # Nothing tells under which settings such old ones were made, so today's count as theirs.

@@ -2,6 +2,7 @@
 
 from policies.calls import Answered, CheckLogits, Failed, Failure
 from policies.planning.rules import Decision, RenderFirst, Rule, Wait, scrub, wait_for_poll
+from policies.prompts.repetition import LEADING_RUN
 from policies.prompts.tokens import pack
 from policies.state.jobs import Attempt, Job, Step
 from policies.state.server import Server
@@ -82,7 +83,12 @@ def _replay(attempt: Attempt, server: Server) -> Decision | None:
         return None
     if attempt.job.subject is not None and attempt.log:
         return Verdict.FAILED  # its slot could not be emptied
-    return [*(scrub(server) if attempt.job.subject else ()), Step("check logits", CheckLogits(), "replay")]
+    if attempt.job.subject is None:
+        return [Step("check logits", CheckLogits(), "replay")]
+    # The logits were finite until the run began, so another slot is spared all but the tokens from just before that.
+    since = attempt.job.subject.log[-1].reply_tokens - attempt.job.run + LEADING_RUN
+    call = CheckLogits(last_tokens=since if attempt.job.run > 1 else None)
+    return [*scrub(server), Step("check logits", call, "replay")]
 
 
 def _wait_for_neighbours(attempt: Attempt, server: Server) -> Decision | None:

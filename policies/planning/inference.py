@@ -1,12 +1,12 @@
 """What answers show about a server whose settings are not known, and what things cost on it."""
 
 from policies.cache.catalog import Match
-from policies.cache.costs import MIN_GAIN_TOKENS
+from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
 from policies.cache.memory import MARKED, Checkpointed, Full
 from policies.cache.slot_cache import Ending
 from policies.calls import Answered
 from policies.state import pool
-from policies.state.jobs import Attempt
+from policies.state.jobs import Attempt, Entry
 from policies.state.server import Server
 from policies.views import Reason
 
@@ -29,21 +29,34 @@ def judge_restore(attempt: Attempt, reused: int, server: Server) -> None:
         caps.memory = Checkpointed("to-checkpoints")  # it has a window that is longer than the probe
     else:
         caps.useless_restores += 1
+        server.catalog.drop(match.snapshot.name)
+
+
+def observe_swap(entry: Entry, attempt: Attempt, server: Server) -> None:
+    """The server swaps before it starts a call. Beside other work, that wait may also be for a batch."""
+    tokens, attempt.swapped_tokens = attempt.swapped_tokens, 0
+    seconds = (entry.launched_at or entry.at) - entry.at
+    if tokens and seconds > attempt.had_company * (1 + 2 * server.costs.prefill_seconds(BATCH_TOKENS)):
+        server.costs.swap.observe(tokens, seconds, server.now)
+        server.tally("transfer_time", "swap", amount=seconds)
+        if not server.swap_pays(tokens):
+            server.log("warning", "cache swaps are slow", once="", why=f"one of {tokens} tokens took {seconds:.1f} s")
 
 
 def observe_answer(answer: Answered, attempt: Attempt, server: Server) -> None:
     if answer.prompt_tokens is None or (reused := answer.reused_tokens) is None:
         return
-    job, caps, costs, slot = attempt.job, server.caps, server.costs, attempt.slot
+    job, caps, costs = attempt.job, server.caps, server.costs
     judge_restore(attempt, reused, server)
-    costs.observe_prefill(answer.prompt_tokens - reused, answer.prefill_seconds or 0)
+    costs.observe_prefill(answer.prompt_tokens - reused, answer.prefill_seconds or 0, had_company=attempt.had_company)
     if answer.reply_seconds is not None:
-        costs.observe_turn((answer.prefill_seconds or 0) + answer.reply_seconds)
-        was_restored = slot is not None and slot.cache.was_restored
-        costs.observe_reply(answer.reply_tokens, answer.reply_seconds, answer.accepted_drafts, was_restored)
+        costs.observe_turn(answer.reply_tokens, (answer.prefill_seconds or 0) + answer.reply_seconds)
     was_warmed = attempt.has_prefilled and attempt.position >= MIN_GAIN_TOKENS and attempt.reason is not Reason.SERVER
-    if was_warmed and job.request.can_be_pinned and not pool.may_be_overfull(server):
-        caps.wasted_prefills = 0 if reused else caps.wasted_prefills + 1
+    if was_warmed and not pool.may_be_overfull(server):
+        if job.request.can_be_pinned:
+            caps.wasted_prefills = 0 if reused else caps.wasted_prefills + 1
+        elif not attempt.had_company:
+            caps.missed_steers = 0 if attempt.log[-2].slot in (None, attempt.slot) else caps.missed_steers + 1
     if job.extends and job.before.prompt_tokens and not attempt.has_prefilled and not attempt.slot_is_a_guess:
         _observe_next_turn(reused, attempt, server)
 

@@ -3,7 +3,6 @@
 from policies.cache import trust
 from policies.cache.catalog import Match
 from policies.cache.costs import MIN_GAIN_TOKENS
-from policies.cache.memory import MARKED
 from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import (
     Answered,
@@ -44,6 +43,7 @@ def observe(entry: Entry, attempt: Attempt, server: Server) -> None:
     elif isinstance(call, Prefill):
         _observe_prefill(call, entry, attempt, slot, server)
     elif isinstance(call, Erase) and not entry.failure:
+        attempt.swapped_tokens = 0
         server.replace(slot, SlotCache())
     elif isinstance(call, Restore):
         _observe_restore(call, entry, attempt, slot, server)
@@ -72,7 +72,7 @@ def observe_assignment(attempt: Attempt, server: Server) -> None:
     if caps.is_guarded:
         is_safe = server.may_answer_from(slot.cache, attempt.job)
         entry.is_trusted = is_safe and not (slot.cache.is_empty and caps.distrusts_ram_cache)
-    server.seat(attempt.job, slot)
+    server.seat(attempt, slot)
     observe_launch(slot, entry, server)
 
 
@@ -86,7 +86,7 @@ def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, 
         checkpoints = caps.memory.checkpoints_left(
             cache.checkpoints, result.reused_tokens, call.end, server.info.ubatch
         )
-        checkpoints = list(result.checkpoints_at[-1:]) if caps.memory == MARKED else checkpoints
+        checkpoints += result.checkpoints_at[-1:] * caps.memory.marks_user_messages
         _observe_reuse(cache, call.tokens, result.reused_tokens, server)
         cache.advance(call.tokens[: call.end], Ending.EXACT, call.end, result.reused_tokens, checkpoints)
         cache.scope, cache.prompt = job.scope, job.prompt
@@ -130,6 +130,8 @@ def _observe_answer(answer: Answered, attempt: Attempt, cache: SlotCache, server
     if answer.reused_tokens is not None:
         _observe_reuse(cache, job.tokens, reused, server)
         checkpoints = memory.checkpoints_left(cache.checkpoints, reused, size, server.info.ubatch)
+        if job.cut_points is not None and memory.marks_user_messages:
+            checkpoints.append(job.cut_points.last_user)
     known = job.tokens if job.tokens is not None else cache.known_tokens[:reused]
     ending = Ending.REPLY if answer.prompt_tokens is not None or answer.reply_tokens else Ending.CUT_SHORT
     cache.advance(known, ending, size + max(0, answer.reply_tokens - 1), reused, checkpoints)
@@ -151,6 +153,8 @@ def _observe_reuse(cache: SlotCache, tokens: "Tokens | None", reused: int, serve
 
 def _observe_save(call: Save, entry: Entry, attempt: Attempt, server: Server) -> None:
     result, slot = entry.result, attempt.slot
+    if isinstance(result, Transferred):
+        server.catalog.count_write(result.size_bytes, server.now)
     if call.is_scratch or not call.name:
         return
     if isinstance(result, Transferred) and slot is not None:
@@ -164,7 +168,8 @@ def _observe_save(call: Save, entry: Entry, attempt: Attempt, server: Server) ->
     elif not entry.failure and entry.step.tag is Kind.CONVERSATION:
         job = attempt.job
         assert job.tokens is not None and job.cut_points is not None and job.conversation is not None
-        needed = [job.tokens[:cut] for cut in cuts_to_keep(job.cut_points, server)]
+        job.conversation.saved_tokens = min(len(job.tokens), job.conversation.prompt_tokens or len(job.tokens))
+        needed = [job.tokens[:cut] for cut in cuts_to_keep(job, server)]
         in_part = server.caps.memory.restores_in_part
         server.catalog.drop_superseded(server.key(job.scope), job.conversation.id, needed, in_part)
 
@@ -182,7 +187,7 @@ def _keep(call: Save, saved: Transferred, entry: Entry, attempt: Attempt, server
     key, size = server.key(attempt.job.scope), saved.size_bytes
     snapshot = Snapshot(call.name, key, tokens, kind, saved.tokens, size, server.now, None, owner, call.is_indexed)
     trust.observe_snapshot(snapshot, server.caps)
-    if saved.is_seen != call.is_indexed or not server.catalog.commit(server.location, snapshot):
+    if saved.is_seen != call.is_indexed or not server.catalog.commit(snapshot):
         return Failed(Failure.BAD_FILE, "the file was cut short, or is above --slot-dir-size")
     return saved
 
@@ -190,7 +195,7 @@ def _keep(call: Save, saved: Transferred, entry: Entry, attempt: Attempt, server
 def _observe_restore(call: Restore, entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> None:
     job, result, snapshot = attempt.job, entry.result, server.catalog.snapshots.get(call.name)
     saved = snapshot and (snapshot.held_tokens, snapshot.size_bytes)
-    if isinstance(result, Transferred) and (result.tokens, result.size_bytes) != saved:
+    if snapshot is not None and isinstance(result, Transferred) and (result.tokens, result.size_bytes) != saved:
         result = entry.result = Failed(Failure.BAD_FILE)
     if entry.step.is_experiment or snapshot is None or not isinstance(result, Transferred):
         server.forget(slot, result.tokens if isinstance(result, Transferred) else 0)

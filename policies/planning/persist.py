@@ -1,6 +1,6 @@
 """Saving a conversation that is idle in its slot, so that its next turn can start from a file, and erasing slots."""
 
-from policies.cache.costs import MIN_GAIN_TOKENS
+from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.memory import NO_CHECKPOINTS
 from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import Erase, Prefill, Save
@@ -15,7 +15,6 @@ from policies.planning.rules import (
     stop_after_failure,
     wait_for_poll,
 )
-from policies.prompts.fingerprint import CutPoints
 from policies.records import Kind
 from policies.state.jobs import Attempt, Job, Step
 from policies.state.server import Server
@@ -23,8 +22,8 @@ from policies.views import Verdict
 
 _QUIET_MIN_TOKENS = 128
 _QUIET_S = 1.0
-_LONG_QUIET_S = 60.0
-_QUIET_USES = 0.1  # most quiet saves are never restored
+_QUIET_SAVES = 10  # a save cannot be cancelled, so it waits for a pause this many times as long
+_GROWTH = 3  # a crash loses under two thirds of a conversation, and its saves add up to 1.5 times its size
 _REWIND_SLACK_TOKENS = 64
 
 
@@ -34,7 +33,7 @@ def is_worth_persisting(cache: SlotCache, depth: Persisted, server: Server) -> b
         return False
     if cache.prompt is None or cache.prompt.source is None or server.caps.memory == NO_CHECKPOINTS:
         return False
-    return server.costs.save_pays(cache.held_tokens, cache.held_tokens, server.now)
+    return server.save_pays(cache.held_tokens, cache.held_tokens)
 
 
 def quiet_delay(cache: SlotCache, server: Server) -> float | None:
@@ -43,23 +42,26 @@ def quiet_delay(cache: SlotCache, server: Server) -> float | None:
     if conversation is None or not cache.is_live or not is_worth_persisting(cache, Persisted.TAIL, server):
         return None
     assert cache.scope is not None
-    unsaved = conversation.prompt_tokens - server.covered(cache.scope, cache.known_tokens)
-    if unsaved < _QUIET_MIN_TOKENS or cache.ending is not Ending.REPLY:
+    saved = max(conversation.saved_tokens, server.covered(cache.scope, cache.known_tokens))
+    unsaved = conversation.prompt_tokens - saved
+    if unsaved < max(_QUIET_MIN_TOKENS, (_GROWTH - 1) * saved) or cache.ending is not Ending.REPLY:
         return None
     # Where a file must end at the cut, the slot is rewound, which gives up a reply that the next turn might reuse.
     reply_tokens = cache.held_tokens - conversation.prompt_tokens
-    loses_reply = conversation.reply_was_reused is not False and reply_tokens > max(MIN_GAIN_TOKENS, unsaved / 50)
-    is_cheap = costs.save_pays(cache.held_tokens, unsaved, server.now, _QUIET_USES)
-    if not is_cheap or (loses_reply and not server.caps.memory.restores_in_part):
-        return _LONG_QUIET_S
-    return max(_QUIET_S, 2 * costs.save.seconds(cache.held_tokens, server.now))
+    loses_reply = conversation.reply_was_reused is not False and reply_tokens > max(MIN_GAIN_TOKENS, unsaved / 100)
+    if loses_reply and not server.caps.memory.restores_in_part:
+        return None
+    return max(_QUIET_S, _QUIET_SAVES * costs.save.seconds(cache.held_tokens, server.now))
 
 
-def cuts_to_keep(cuts: CutPoints, server: Server) -> list[int]:
-    """Where the next turn may part from this prompt, last first."""
+def cuts_to_keep(job: Job, server: Server) -> list[int]:
+    """Where the next turn may part from this prompt, last first. An edit is worth a file only if that is quick."""
+    cuts, save = job.cut_points, server.costs.save
+    assert cuts is not None
     if server.caps.memory.restores_in_part:
         return [cuts.tail]
-    return sorted({cuts.tail, cuts.next_user_turn, cuts.last_user}, reverse=True)
+    is_quick = save.seconds(cuts.last_user, server.now) < GUESS_S
+    return sorted({cuts.tail, cuts.next_user_turn, *[cuts.last_user] * is_quick}, reverse=True)
 
 
 def note_done(job: Job, cache: SlotCache) -> None:
@@ -86,7 +88,7 @@ def _save_next_cut(attempt: Attempt, server: Server) -> Decision | None:
     assert slot is not None
     if job.cut_points is None or slot.cache.prompt is not job.prompt or not server.caps.uses_snapshots:
         return None
-    cuts = cuts_to_keep(job.cut_points, server)
+    cuts = cuts_to_keep(job, server)
     plans = (_saving(cut, attempt, slot.cache, server) for cut in (cuts if job.depth is Persisted.FULLY else cuts[:1]))
     return next(filter(None, plans), None)
 
@@ -97,7 +99,10 @@ def _erase(attempt: Attempt, server: Server) -> Decision | None:
     assert attempt.slot is not None
     if (cache := attempt.slot.cache).conversation is not None and cache.is_live:
         server.tally("evictions", cache.conversation.role)
-    return [Step("erase", Erase(), "erase")] if server.caps.can_save else scrub(server)
+    if attempt.job.keeps_in_ram and cache.conversation is not None:
+        server.ram.put(cache, server.key(attempt.job.scope))
+        attempt.swapped_tokens = cache.held_tokens
+    return [Step("erase", Erase(), "erase")] if server.caps.can_save and not attempt.swapped_tokens else scrub(server)
 
 
 def _stop_unless_it_must_erase(attempt: Attempt, server: Server) -> Decision | None:
@@ -123,10 +128,12 @@ def _saving(cut: int, attempt: Attempt, cache: SlotCache, server: Server) -> Pla
     held, has_saved = len(cache.known_tokens), attempt.find(Kind.CONVERSATION) is not None
     end = min(cut, held)
     is_there = cache.is_sound and (memory.restores_in_part or (cache.ending is Ending.EXACT and end == held))
-    end = end if is_there else memory.rewind_point(cache, end)
+    # A slot that is given up anyway is tried at the cut, where the server may have a checkpoint that is not known.
+    point = end if is_there else memory.rewind_point(cache, end)
+    end = end if point <= 1 and job.depth is Persisted.FULLY and cache.has_older_checkpoints else point
     if has_saved and (memory.restores_in_part or end + MIN_GAIN_TOKENS > held):
         return []
-    if not server.costs.save_pays(end, end - server.covered(job.scope, job.tokens, cut), server.now):
+    if not server.save_pays(end, end - server.covered(job.scope, job.tokens, cut)):
         return []
     save = Step(f"save {held if is_there else end}", Save(), Kind.CONVERSATION)
     if is_there:

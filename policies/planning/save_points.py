@@ -4,13 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from policies.cache.costs import MIN_GAIN_TOKENS
+from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.memory import NO_CHECKPOINTS
 from policies.calls import Save
 from policies.records import Kind, Snapshot
 from policies.state.jobs import Attempt
 from policies.state.server import Server
-from policies.state.slots import Slot
 from policies.views import Role
 
 # How many restores to expect of a snapshot.
@@ -34,16 +33,16 @@ def save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
     if not may_save(attempt) or not server.caps.uses_snapshots:
         return {}
     assert job.tokens is not None and job.cut_points is not None
-    # A save beside a stream stops it, so a mere guess may take no longer than a paced chunk.
-    longest_s = costs.prefill_seconds(server.info.ubatch) if server.others_are_generating(job) else math.inf
     candidates = (*_shared(attempt, server), *_own(attempt, server))
     points: dict[int, Kind] = {}
     for wanted, uses, kind in sorted(candidates, key=lambda candidate: (candidate[0], -candidate[1])):
         position = min(wanted, job.cut_points.tail, len(job.tokens) - 2)  # a reference takes one more token
-        if position < attempt.position or (uses < _SURE and costs.save.seconds(position, now) > longest_s):
+        if position < attempt.position or (
+            uses < _SURE and costs.call_seconds + costs.save.seconds(position, now) > GUESS_S
+        ):
             continue
         covered = max([*points, server.covered(job.scope, job.tokens, position)])
-        if costs.save_pays(position, position - covered, now, uses):
+        if server.save_pays(position, position - covered, uses, costs.call_seconds * (position > attempt.position)):
             points[position] = kind
     return points
 
@@ -56,10 +55,7 @@ def _shared(attempt: Attempt, server: Server) -> Iterator[_Candidate]:
             yield job.fork_from(other), _SURE, Kind.SHARED
     own_id = job.conversation.id
     for shared, holders in itertools.islice(server.sharing(job.scope, job.tokens), _MAX_FORKS):
-        if any(
-            h.conversation_id != own_id if type(h) is Snapshot else type(h) is Slot and h is not attempt.slot
-            for h in holders
-        ):
+        if any(h.conversation_id != own_id if type(h) is Snapshot else h is not attempt.slot for h in holders):
             yield shared, _SURE, Kind.SHARED
     if job.cut_points.preamble >= _MIN_PREAMBLE_TOKENS:
         yield job.cut_points.preamble, _LIKELY, Kind.SHARED

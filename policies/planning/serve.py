@@ -2,13 +2,14 @@
 
 from policies.cache import trust
 from policies.cache.catalog import Match
-from policies.cache.costs import MIN_GAIN_TOKENS
-from policies.cache.slot_cache import Ending, SlotCache
+from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
+from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import Erase, Failure, Forward, Prefill, Restore, Save
 from policies.conversations.registry import ChangeKind
 from policies.planning import stops
 from policies.planning.rendering import needs_rendering
 from policies.planning.rules import (
+    OVERWRITE,
     Decision,
     Plan,
     RenderFirst,
@@ -95,7 +96,7 @@ def _coalesce_without_a_pin(attempt: Attempt, server: Server) -> Decision | None
     if attempt.slot is not None and not caps.picks_slots:
         return None
     assert job.prompt is not None and job.cut_points is not None
-    if attempt.has_prefilled or job.change.keeps_later_messages:
+    if attempt.has_prefilled or job.change.keeps_later_messages or not caps.can_be_steered:
         return _forward(attempt, server)
     if caps.uses_snapshots and not job.prompt.fingerprint.has_history and job.cut_points.preamble >= MIN_GAIN_TOKENS:
         return stops.prefill_to(job.cut_points.preamble, attempt, server, is_saved=True)  # this finds the slot
@@ -124,6 +125,42 @@ def _leave_it_to_the_server(attempt: Attempt, server: Server) -> Decision | None
     return _forward(attempt, server) if (is_clients or may_shift) and not server.caps.is_guarded else None
 
 
+def _load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
+    """The server looks there only if the slot holds something, and the prompt would keep under half of it."""
+    job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
+    if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
+        return None
+    if (entry := server.ram.take(conversation)) is None or not server.swap_pays(entry.held_tokens):
+        return None
+    shared = entry.held_tokens if job.extends else common_prefix(entry.tokens, job.tokens or entry.tokens)
+    if shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
+        return None
+
+    def expect_it(_: object = None) -> None:
+        assert entry is not None
+        server.replace(slot, entry)
+        attempt.position = server.reusable(job, entry)
+        attempt.swapped_tokens += entry.held_tokens
+
+    if not server.would_swap(slot.cache, job):
+        return [Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
+    expect_it()
+    return None
+
+
+def _avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:
+    """A pin to an empty slot skips the RAM cache."""
+    job, slot, caps = attempt.job, attempt.slot, server.caps
+    if slot is None or attempt.log or attempt.swapped_tokens or not caps.has_ram_tier or not caps.can_save:
+        return None
+    cache, costs = slot.cache, server.costs
+    is_needless = cache.persisted is Persisted.FULLY or not server.swap_pays(cache.held_tokens)
+    pays = costs.swap.seconds(cache.held_tokens, server.now) >= costs.prefill_seconds(
+        attempt.position - MIN_GAIN_TOKENS
+    )
+    return [Step("scrub", Erase(), "scrub")] if is_needless and pays and server.would_swap(cache, job) else None
+
+
 def _recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision | None:
     """A restore does not purge idle slots as a prefill would, so after a refusal the file may be fine."""
     last = attempt.last
@@ -140,7 +177,7 @@ def _recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision
 
 def _restore(attempt: Attempt, server: Server) -> Decision | None:
     job = attempt.job
-    assert job.tokens is not None and job.conversation is not None
+    assert job.tokens is not None and job.cut_points is not None and job.conversation is not None
     failures = [entry.failure for entry in attempt.log if isinstance(entry.step.call, Restore)]
     if (
         None in failures
@@ -153,12 +190,23 @@ def _restore(attempt: Attempt, server: Server) -> Decision | None:
         return None
     if not server.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - attempt.position, server.now):
         return None
-    return [*scrub(server), Step(f"restore {match.reusable_tokens}", Restore(match.snapshot.name), match)]
+    if _may_hold_more(match, attempt, server):
+        # Asking costs a batch at most, while a restore would destroy the slot's checkpoints.
+        end = min(stops.other_stops(attempt, match.reusable_tokens, server), default=job.cut_points.tail)
+        loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
+        least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
+        return stops.prefill_to(max(end, match.reusable_tokens), attempt, server, min_reuse=least)
+    is_wanted_in_ram = attempt.swapped_tokens and _cache(attempt).prompt is None
+    return [
+        *scrub(server, erase_first=not is_wanted_in_ram),
+        Step(f"restore {match.reusable_tokens}", Restore(match.snapshot.name), match),
+    ]
 
 
 def _save_or_prefill(attempt: Attempt, server: Server) -> Decision | None:
     cache, position = _cache(attempt), attempt.position
     saves = {} if cache.is_approximate else save_points(attempt, server)
+    saves = {end: kind for end, kind in saves.items() if all(e.step.label != f"save {end}" for e in attempt.log)}
     if position in saves and cache.ending is Ending.EXACT and len(cache.tokens) == position and cache.is_sound:
         return [Step(f"save {position}", Save(), saves[position])]
     start = max(position, cache.held_tokens) if _may_keep_reply(attempt) else position
@@ -178,6 +226,8 @@ RULES: tuple[Rule, ...] = (
     _wait_for_siblings,
     _empty_all_for_new_adapters,
     _erase_unsafe_state,
+    _load_from_ram,
+    _avoid_a_needless_swap,
     _forward_what_cannot_be_warmed,
     _recompute_after_nan,
     _coalesce_without_a_pin,
@@ -202,6 +252,19 @@ def _may_keep_reply(attempt: Attempt) -> bool:
     assert job.tokens is not None
     has_previous_turn = cache.ending is Ending.REPLY and cache.conversation is job.conversation and job.extends
     return has_previous_turn and common_prefix(cache.known_tokens, job.tokens) == len(cache.known_tokens)
+
+
+def _may_hold_more(match: Match, attempt: Attempt, server: Server) -> bool:
+    """Its own slot may have checkpoints that the proxy does not know of, and enough to gain for a look."""
+    job, cache, costs = attempt.job, _cache(attempt), server.costs
+    assert job.tokens is not None
+    if attempt.has_prefilled or server.caps.is_guarded or (attempt.reason is not Reason.WARM and cache.prompt is None):
+        return False
+    known, rest = common_prefix(cache.known_tokens, job.tokens), len(job.tokens) - match.reusable_tokens
+    gain = rest if known == len(cache.known_tokens) else known - match.reusable_tokens
+    gain_s = costs.prefill_seconds(gain) + costs.restore.seconds(match.snapshot.held_tokens, server.now)
+    is_unsure = server.caps.memory.uses_checkpoints or cache.ending is not Ending.EXACT or not cache.is_known
+    return is_unsure and not cache.is_empty and 2 * gain_s > costs.prefill_seconds(min(BATCH_TOKENS, len(job.tokens)))
 
 
 def _allows_restore(match: Match, server: Server) -> bool:

@@ -1,9 +1,10 @@
 """Where a prefill stops other than to be saved: to coalesce, to pace, to leave a checkpoint, or to steer."""
 
+import math
 from collections.abc import Iterator
 
 from policies.cache import trust
-from policies.cache.costs import MIN_GAIN_TOKENS
+from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
 from policies.cache.memory import MARKED, NO_CHECKPOINTS, Checkpointed
 from policies.cache.slot_cache import SlotCache
 from policies.calls import Prefill
@@ -16,6 +17,7 @@ from policies.views import Role
 
 MANY_MESSAGES = 8  # from here on, a batch per user message is worth avoiding
 _UNPACED_CHUNK_TOKENS = 8192  # bounded, so that pacing can begin when a stream does
+_PACED_SHARE, _UNPACED_SHARE = 0.15, 0.005
 _MAX_UNPROTECTED_CHUNKS = 8
 _NEAR_CHECKPOINT_TOKENS = 256
 
@@ -30,7 +32,9 @@ def other_stops(attempt: Attempt, start: int, server: Server) -> Iterator[int]:
     needs_tail = needs_tail_checkpoint(job, server)
     if needs_tail and cuts.tail > position + CHECKPOINT_DISTANCE:
         yield cuts.tail
-    wants_checkpoints = caps.memory.uses_checkpoints and (needs_tail or caps.uses_snapshots)
+    wants_checkpoints = caps.memory.uses_checkpoints and (
+        needs_tail or (caps.uses_snapshots and not caps.memory.marks_user_messages)
+    )
     if wants_checkpoints and cuts.last_user > start + _NEAR_CHECKPOINT_TOKENS:
         yield cuts.last_user  # an edit of that message goes back to here
     if start < cuts.tail and not job.request.can_be_pinned and _may_lose_to_another_slot(attempt, server):
@@ -41,7 +45,7 @@ def other_stops(attempt: Attempt, start: int, server: Server) -> Iterator[int]:
         yield min(trust.longest_without_swap(position), max(cuts.tail, position + 1))
 
 
-def prefill_to(end: int, attempt: Attempt, server: Server, *, is_saved: bool = False) -> Plan:
+def prefill_to(end: int, attempt: Attempt, server: Server, *, is_saved: bool = False, min_reuse: int = 0) -> Plan:
     """Asks for the checkpoints that the client's own request would have left in that stretch."""
     job, memory, position = attempt.job, server.caps.memory, attempt.position
     assert job.tokens is not None and job.cut_points is not None
@@ -51,16 +55,20 @@ def prefill_to(end: int, attempt: Attempt, server: Server, *, is_saved: bool = F
     marks = {min(cut, end - CHECKPOINT_DISTANCE) for cut in cuts if memory.uses_checkpoints and position < cut <= end}
     checkpoints = tuple(sorted(mark for mark in marks if mark > 0 and mark >= position))
     # Its logits are checked before a save, so that no NaN is ever stored.
-    call = Prefill(job.tokens, end, position, checkpoints, logprobs=int(is_saved), is_for_client=True)
+    call = Prefill(
+        job.tokens, end, position, checkpoints, logprobs=int(is_saved), min_reuse=min_reuse, is_for_client=True
+    )
     return prefill(call, "prefill", may_be_held=server.caps.may_abort_at_checkpoint and _may_hold(end, attempt, server))
 
 
 def coalescing_end(job: Job, start: int, server: Server) -> int:
-    """0 unless many short messages are uncached."""
+    """0 unless many short messages are uncached, and the server may give each a batch."""
     assert job.prompt is not None and job.tokens is not None and job.cut_points is not None
     uncached = len(job.tokens) - start
     messages = len(job.prompt.fingerprint.messages) * uncached // len(job.tokens)
     messages = max(messages, job.change.new_messages if job.extends else 0)
+    if server.caps.splits_batches is False:
+        return 0
     if messages < MANY_MESSAGES or not 2 * CHECKPOINT_SPACING < uncached < messages * server.info.ubatch:
         return 0
     # The prefill's checkpoint must not keep the server from making the one at the prompt's end.
@@ -70,8 +78,17 @@ def coalescing_end(job: Job, start: int, server: Server) -> int:
 
 
 def chunk_tokens(job: Job, server: Server) -> int:
-    ubatch = server.info.ubatch
-    return ubatch if server.others_are_generating(job) else max(1, _UNPACED_CHUNK_TOKENS // ubatch) * ubatch
+    """Long enough that the calls add only a small share to the prefill's time."""
+    costs, ubatch, whole = server.costs, server.info.ubatch, server.info.context_tokens
+
+    def at_least(tokens: int, share: float) -> int:
+        # Beyond one ubatch, a server that keeps checkpoints gives a chunk's last one a batch of its own.
+        tokens = max(tokens, math.ceil(costs.call_seconds / share / costs.prefill_seconds(1)))
+        return math.ceil(tokens / ubatch) * ubatch * (1 + (tokens > ubatch and server.caps.memory.uses_checkpoints))
+
+    if server.others_are_generating(job) and (paced := at_least(ubatch, _PACED_SHARE)) < max(BATCH_TOKENS, ubatch + 1):
+        return paced
+    return at_least(_UNPACED_CHUNK_TOKENS, _UNPACED_SHARE) if server.info.slot_count > 1 else whole
 
 
 def needs_tail_checkpoint(job: Job, server: Server) -> bool:

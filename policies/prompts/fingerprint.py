@@ -10,6 +10,7 @@ Json = dict[str, Any]
 CHARS_PER_TOKEN = 3  # low for prose, so that an estimate errs towards too many tokens
 CHECKPOINT_DISTANCE = 4  # tokens between a prompt's last checkpoint and its end
 CHECKPOINT_SPACING = 64  # some builds keep their checkpoints further apart than this
+TEMPLATE_SWITCHES = ("chat_template_kwargs", "reasoning_effort", "reasoning_format")  # fields that reach the prompt
 _SYSTEM_ROLES = ("system", "developer")
 _RAW_BLOCK = 64
 
@@ -18,7 +19,7 @@ _RAW_BLOCK = 64
 class Fingerprint:
     """Hashes of what reaches the prompt. They hold within one process only."""
 
-    system: int
+    system: int  # with the switches of the template
     tools: int  # 0 without tools
     tool_set: int  # the same in any order
     messages: "array[int]"  # those after the leading system messages
@@ -93,7 +94,7 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
     tools = [msgspec.json.encode(tool) for tool in chat.get("tools") or ()]
     tool_chars = sum(map(len, tools))
     return Fingerprint(
-        system=hash(hashes[:system_count].tobytes()),
+        system=hash((hashes[:system_count].tobytes(), *(str(chat.get(name)) for name in TEMPLATE_SWITCHES))),
         tools=hash(tuple(tools)) if tools else 0,
         tool_set=hash(frozenset(tools)),
         messages=hashes[system_count:],

@@ -63,6 +63,7 @@ def describe_server(server: Server) -> ServerView:
             has_ram_cache,
             caps.shares_pool,
             server.info.ubatch,
+            caps.why_no_snapshots,
         ),
         advice=advice(caps),
         slots=tuple(

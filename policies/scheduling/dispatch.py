@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from policies.cache import trust
-from policies.cache.costs import MIN_GAIN_TOKENS
+from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending, Persisted, Scope, SlotCache
 from policies.commands import JobStarted
 from policies.planning.persist import is_worth_persisting, quiet_delay
@@ -27,10 +27,12 @@ class Dispatcher:
     def __init__(self, server: Server, ids: Iterator[int]) -> None:
         """`ids` are for background jobs."""
         self._server, self._table, self._ids = server, server.table, ids
+        self.wake_at = math.inf  # when a request stops waiting for its own slot
 
     def dispatch(self) -> None:
         """Gives a slot to every job that can start now."""
         server, table = self._server, self._table
+        self.wake_at = math.inf
         pool.observe_crowding(server)
         if server.poisoned and self._start_recovery():
             return
@@ -132,10 +134,13 @@ class Dispatcher:
 
     def _saves_before(self, job: Job, target: Slot | None) -> list[Job]:
         server = self._server
-        if not server.caps.uses_snapshots or job.size_tokens >= server.info.context_tokens:
+        if (
+            not (server.caps.uses_snapshots or server.caps.has_ram_tier)
+            or job.size_tokens >= server.info.context_tokens
+        ):
             return []
-        if target is not None:
-            must_save = _may_return(target.cache)
+        if target is not None and server.caps.uses_snapshots:
+            must_save = _may_return(target.cache, server) and not server.is_kept_in_ram(target.cache, job)
             if target is server.slot_of(job.conversation):
                 must_save = server.others_are_generating(job) and pacing_would_cost_reuse(job, target.cache, server)
             if must_save and is_worth_persisting(target.cache, Persisted.FULLY, server):
@@ -147,9 +152,16 @@ class Dispatcher:
     def _make_room(self, slot: Slot) -> Job | None:
         if isinstance(slot.holder, Attempt):
             return slot.holder.job
-        erases = bool(self._server.caps.shares_pool)
+        server, cache, erases = self._server, slot.cache, bool(self._server.caps.shares_pool)
+        fits_ram = (
+            server.caps.has_ram_tier and server.ram.has_room_for(cache, None) and server.swap_pays(cache.held_tokens)
+        )
+        if erases and slot.is_free and fits_ram and _may_return(cache, server):
+            job = self._persist(slot, Persisted.NO, erases=True)
+            job.keeps_in_ram = True
+            return job
         depth = Persisted.FULLY if erases else Persisted.TAIL
-        saves = _may_return(slot.cache) and is_worth_persisting(slot.cache, depth, self._server)
+        saves = _may_return(cache, server) and is_worth_persisting(cache, depth, server)
         is_needed = slot.is_free and (saves or erases)
         return self._persist(slot, depth if saves else Persisted.NO, erases=erases) if is_needed else None
 
@@ -166,7 +178,7 @@ class Dispatcher:
                     continue
                 if not server.caps.memory.restores_in_part and shared + MIN_GAIN_TOKENS < len(cache.known_tokens):
                     continue  # rewinding that far would take the state from its owner
-                pays = server.costs.save_pays(cache.held_tokens, shared - have, server.now)
+                pays = server.save_pays(cache.held_tokens, shared - have)
                 if pays and is_worth_persisting(cache, Persisted.TAIL, server):
                     return slot
         return None
@@ -174,7 +186,12 @@ class Dispatcher:
     def _waits_for_own_state(self, job: Job) -> bool:
         own = self._server.slot_of(job.conversation)
         if own is not None and not own.is_free and job.request.client_slot is None:
-            return True
+            # A busy server can take long to notice that the last request has left.
+            is_abandoned = own.holder is None and own.abandoned_tokens > 0
+            until = own.left_at + self._server.costs.prefill_seconds(job.size_tokens) if is_abandoned else math.inf
+            if self._server.now < until:
+                self.wake_at = min(self.wake_at, until)
+                return True
         ending = (attempt.job.conversation for attempt in self._server.serving() if attempt.verdict is not None)
         return job.conversation is not None and job.conversation in ending
 
@@ -191,7 +208,7 @@ class Dispatcher:
                 continue
             if (fork := leader.job.fork_from(job)) >= max(leader.position, MIN_GAIN_TOKENS):
                 have = max(server.covered(job.scope, job.tokens), server.reusable(job, own.cache) if own else 0)
-                if server.costs.save_pays(fork, fork - have, server.now):
+                if server.save_pays(fork, fork - have, also_s=server.costs.call_seconds):
                     return True
         return False
 
@@ -214,7 +231,7 @@ class Dispatcher:
         if job.goal is Goal.SERVE and job.request.generates:
             server.tally("placements", reason)
         if slot is not None:
-            server.seat(job, slot)
+            server.seat(attempt, slot)
             pool.observe_crowding(server)
             attempt.position = server.reusable(job, slot.cache)
 
@@ -255,7 +272,9 @@ class Dispatcher:
         return sum(max(1, attempt.job.request.width) for attempt in unplaced if not attempt.is_displaced)
 
 
-def _may_return(cache: SlotCache) -> bool:
+def _may_return(cache: SlotCache, server: Server) -> bool:
     """A sub-agent that seems finished can be resumed, or be one whose turns are all the user's."""
     conversation = cache.conversation
-    return conversation is not None and conversation.role is not Role.SIDE and cache.ending is not Ending.CUT_SHORT
+    if conversation is None or conversation.role is Role.SIDE or cache.ending is Ending.CUT_SHORT:
+        return False
+    return cache.is_live or server.costs.save.seconds(cache.held_tokens, server.now) < GUESS_S

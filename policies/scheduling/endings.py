@@ -25,6 +25,7 @@ class Limits:
     max_conversations: int = 4096
     stall_timeout_s: float = 600
     snapshot_bytes: int = 20 * 2**30
+    write_bytes: int = 100 * 2**30  # in a day
 
 
 class Endings:
@@ -43,7 +44,7 @@ class Endings:
                 job.prompt.source = job.prompt.tokens = job.prompt.cut_points = None
         job.counted_tokens = job.counted_tokens or None
         job.conversation.prompt_tokens, job.conversation.sent = job.size_tokens, job.prompt.fingerprint
-        server.forget_in_ram(job.conversation)
+        server.ram.take(job.conversation)
 
     def conclude(self, job: Job, verdict: Verdict, loss: Loss | None, server: Server | None, now: float = 0.0) -> None:
         now = server.now if server else now

@@ -24,7 +24,7 @@ _SERVERS_CHOICE = Placement(None, Reason.SERVER)
 
 
 def place(job: Job, free: list[Slot], server: Server) -> Placement:
-    """`free` holds the conversation's own slot if it has one, and only the client's if it asked for one."""
+    """`free` holds only the client's slot if it asked for one."""
     return next(placement for rule in _RULES if (placement := rule(job, free, server)))
 
 
@@ -37,13 +37,14 @@ def _as_asked(job: Job, free: list[Slot], server: Server) -> Placement | None:
 def _what_cannot_be_steered(job: Job, free: list[Slot], server: Server) -> Placement | None:
     if job.prompt is None or job.request.width != 1 or server.caps.picks_slots:
         return _SERVERS_CHOICE
-    can_be_warmed = job.prompt.source is not None and not job.is_unaided
+    is_steerable = server.caps.can_be_steered or server.caps.is_guarded or server.info.slot_count == 1
+    can_be_warmed = job.prompt.source is not None and not job.is_unaided and is_steerable
     return None if job.request.can_be_pinned or can_be_warmed else _SERVERS_CHOICE
 
 
 def _its_own(job: Job, free: list[Slot], server: Server) -> Placement | None:
     caps, own = server.caps, server.slot_of(job.conversation)
-    if own is None:
+    if own not in free or own is None:
         return None
     may_be_cleared = caps.clears_idle_slots is None and own.cache.idle_during_launch and own.cache.scope == job.scope
     return _SERVERS_CHOICE if may_be_cleared and not caps.is_guarded else Placement(own, Reason.WARM)
@@ -57,14 +58,15 @@ def _where_the_server_knows_better(job: Job, free: list[Slot], server: Server) -
         return _SERVERS_CHOICE  # it will be refused, and must evict nobody
     if any(not slot.cache.is_known for slot in free) and _may_be_in_unknown_slot(job, free, server):
         return _SERVERS_CHOICE
-    if not caps.snapshots_may_work and (caps.clears_idle_slots is None or job.conversation in server.in_ram):
+    is_beyond_a_pin = job.conversation in server.ram.entries and not caps.has_ram_tier
+    if not caps.snapshots_may_work and (caps.clears_idle_slots is None or is_beyond_a_pin):
         return _SERVERS_CHOICE
     return None
 
 
 def _without_snapshots(job: Job, free: list[Slot], server: Server) -> Placement | None:
     """A prefix cannot be copied here, and the RAM cache is all that remembers an evicted conversation."""
-    if server.caps.snapshots_may_work:
+    if server.caps.snapshots_may_work or job.conversation in server.ram.entries:
         return None
     assert job.conversation is not None
     parent_id = job.conversation.parent_id
@@ -79,7 +81,9 @@ def _without_snapshots(job: Job, free: list[Slot], server: Server) -> Placement 
     if net_gain(similar := max(free, key=net_gain)) >= MIN_GAIN_TOKENS:
         return Placement(similar, Reason.PREFIX)
     evicts = _cheapest(job, free, server).reason is Reason.EVICT
-    return _SERVERS_CHOICE if evicts and server.caps.has_ram_cache is not False else None
+    return (
+        _SERVERS_CHOICE if evicts and server.caps.has_ram_cache is not False and not server.caps.has_ram_tier else None
+    )
 
 
 def _cheapest(job: Job, free: list[Slot], server: Server) -> Placement:

@@ -8,7 +8,7 @@ from policies.cache.slot_cache import Prompt
 from policies.calls import Answered, Erase, Failed, Failure, Forward, Prefilled, Restore, Result, Save
 from policies.commands import Cancel, CloseServer, Count, Render, Send, ServerReady
 from policies.events import CallProgressed, Request
-from policies.planning import calibrate, check, learning, persist, recover, rendering, serve
+from policies.planning import calibrate, check, inference, learning, persist, recover, rendering, serve
 from policies.planning.rules import Decision, RenderFirst, Rule, Wait, decide
 from policies.scheduling import polling, sending
 from policies.scheduling.dispatch import Dispatcher
@@ -64,6 +64,7 @@ class Runner:
             self._count_what_may_fit()
             self._report()
             is_urgent = any(wait.for_poll for wait in waits)
+            waits.append(Wait(self._dispatcher.wake_at))
             waits.append(Wait(polling.plan(server, self._endings.limits.stall_timeout_s, is_urgent=is_urgent)))
         else:
             for attempt in list(self._table.claims):
@@ -104,8 +105,8 @@ class Runner:
         if not isinstance(call, Forward) or verdict is Verdict.LEFT:
             self._conclude(attempt)
 
-    def call_progressed(self, attempt: Attempt, event: CallProgressed) -> bool:
-        """Whether anything may now move that could not before."""
+    def call_progressed(self, attempt: Attempt, event: CallProgressed, busy_s: float = 0.0) -> bool:
+        """Whether anything may now move that could not before. `busy_s` is how long the server has been at it."""
         server, entry, call = self.server, attempt.log[-1], attempt.call
         assert call is not None
         is_news = (
@@ -122,9 +123,11 @@ class Runner:
             attempt.job.show(Activity.GENERATE, server.now)
         entry.reply_tokens, entry.is_varied = event.reply_tokens, event.is_varied
         entry.was_varied |= event.is_varied
-        if not entry.has_launched and entry.slot is not None:
-            entry.has_launched = True
-            learning.observe_launch(entry.slot, entry, server)
+        if entry.launched_at is None:
+            entry.launched_at = max(entry.at, server.now - busy_s)
+            inference.observe_swap(entry, attempt, server)
+            if entry.slot is not None:
+                learning.observe_launch(entry.slot, entry, server)
         return is_news
 
     def call_ended(self, attempt: Attempt, result: Result) -> None:
@@ -349,17 +352,18 @@ class Runner:
     def _note_computed(self, attempt: Attempt, result: Prefilled | Answered) -> None:
         entry = attempt.log[-1]
         if isinstance(result, Prefilled):
-            self.server.costs.observe_prefill(result.prefilled_tokens, result.seconds)
+            self.server.costs.observe_prefill(result.prefilled_tokens, result.seconds, had_company=attempt.had_company)
             if not entry.step.is_experiment:
                 self.server.tally("chunks")
-            progress = CallProgressed(0, result.prefilled_tokens)
+            progress, busy_s = CallProgressed(0, result.prefilled_tokens), result.seconds
         else:
             prefilled = max(0, (result.prompt_tokens or 0) - (result.reused_tokens or 0))
             progress = CallProgressed(0, prefilled, result.reply_tokens, result.is_varied)
+            busy_s = (result.prefill_seconds or math.inf) + (result.reply_seconds or 0)
             if not entry.reply_tokens and attempt.job.request.generates:  # it came whole
                 started_at = max(entry.at, self.server.now - (result.reply_seconds or 0))
                 attempt.job.show(Activity.GENERATE, started_at)
-        self.call_progressed(attempt, progress)
+        self.call_progressed(attempt, progress, busy_s)
 
     def _count_prefill(self, entry: Entry, total: int) -> None:
         if total > entry.prefilled_tokens:

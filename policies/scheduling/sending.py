@@ -51,9 +51,12 @@ def _finalised(call: Call, entry: Entry, attempt: Attempt, server: Server) -> Ca
             return replace(call, is_cached=False)
     elif isinstance(call, Save) and not call.is_scratch:
         assert slot is not None
-        name = catalog.reserve(server.location, slot.cache.held_tokens) if slot.cache.is_sound else None
-        return Save(name, server.location.is_visible) if name else Failed(Failure.BAD_FILE)
-    elif isinstance(call, Restore):
+        fixed, per_token = server.caps.state_bytes
+        expected = int(fixed + per_token * slot.cache.held_tokens)
+        name = catalog.reserve(server.location, expected, server.now) if slot.cache.is_sound else None
+        saving = name and Save(name, server.location.is_visible, pads_window=server.caps.pads_window)
+        return saving or Failed(Failure.BAD_FILE)
+    elif isinstance(call, Restore) and call.name != server.location.scratch_name:
         if call.name not in catalog.snapshots:
             return Failed(Failure.BAD_FILE)
         catalog.reading[call.name] += 1

@@ -69,7 +69,7 @@ class Entry:
     reply_tokens: int = 0
     is_varied: bool = False  # as of its latest token
     was_varied: bool = False
-    has_launched: bool = False
+    launched_at: float | None = None
     was_useless: bool = False  # a restore that the next call did not reuse
 
     @property
@@ -109,6 +109,7 @@ class Job:
     # To persist:
     depth: Persisted = Persisted.NO
     erases: bool = False
+    keeps_in_ram: bool = False
     is_awaited: bool = False  # a request waits for it, so it does not yield
     # To check:
     subject: "Attempt | None" = None
@@ -202,6 +203,7 @@ class Attempt(Claim):
     verdict: Verdict | None = None
     loss: Loss | None = None
     position: int = 0  # prompt tokens that its slot is believed to hold
+    swapped_tokens: int = 0  # that its next prompt moves between its slot and the RAM cache
     own_slot: Slot | None = None  # where its conversation was, if that was free
     own_slot_was_oldest: bool = False
     had_company: bool = False  # another request ran beside it

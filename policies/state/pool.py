@@ -44,7 +44,7 @@ def must_wait(job: Job, server: Server) -> bool:
     if not server.caps.may_share_pool or not (running := running_tokens(server)):
         return False
     prompt = job.exact_tokens or job.request.bound_tokens
-    return running + _with_reply(job, prompt, 0, server) > server.info.context_tokens
+    return running + _with_reply(job, prompt, 0, server) > server.caps.pool_tokens
 
 
 def slots_at_risk(job: Job, target: Slot | None, server: Server) -> list[Slot]:
@@ -54,7 +54,7 @@ def slots_at_risk(job: Job, target: Slot | None, server: Server) -> list[Slot]:
     serving = {attempt.slot for attempt in server.serving()}
     idle = [s for s in server.table.slots if s is not target and s not in serving and s.cache.held_tokens]
     jobs = [job, *(attempt.job for attempt in server.serving() if attempt.verdict is None)]
-    excess = sum(slot.cache.held_tokens for slot in idle) - server.info.context_tokens
+    excess = sum(slot.cache.held_tokens for slot in idle) - server.caps.pool_tokens
     excess += sum(_with_reply(each, each.size_tokens, 0, server) for each in jobs)
     if excess > 0 and server.caps.shares_pool is None:
         return idle  # any of them may be purged
@@ -78,7 +78,7 @@ def may_be_overfull(server: Server) -> bool:
     """So the server may have purged a slot, or refused a restore."""
     reserved = {a.slot: _with_reply(a.job, a.job.size_tokens, 0, server) for a in server.serving()}
     tokens = sum(max(slot.cache.held_tokens, reserved.get(slot, 0)) for slot in server.table.slots)
-    return server.caps.shares_pool is not False and tokens > server.info.context_tokens
+    return server.caps.shares_pool is not False and tokens > server.caps.pool_tokens
 
 
 def observe_size(slot: Slot, held_tokens: int, server: Server) -> None:

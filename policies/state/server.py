@@ -8,7 +8,8 @@ from policies.cache import trust
 from policies.cache.capabilities import Capabilities
 from policies.cache.catalog import Catalog, Match, SaveLocation
 from policies.cache.costs import MIN_GAIN_TOKENS, Costs
-from policies.cache.slot_cache import Ending, Scope, SlotCache
+from policies.cache.ram import RamCache
+from policies.cache.slot_cache import Persisted, Scope, SlotCache
 from policies.commands import Command, Log, Tally
 from policies.conversations.registry import Conversation
 from policies.events import ModelInfo, Reading
@@ -17,7 +18,7 @@ from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.slots import PendingPoll, Slot, SlotTable
 from policies.views import Loss
 
-_REMEMBERED_IN_RAM = 64
+_SLOW_SWAP_S = 1.0  # a swap may take this much longer than a file would, since it keeps more
 
 
 class Server:
@@ -40,7 +41,7 @@ class Server:
         self.jobs: dict[Job, None] = {}  # all that have not ended
         self.rendering: list[Job] = []
         self.queue: list[Job] = []
-        self.in_ram: dict[Conversation, SlotCache] = {}  # what the server's RAM cache may hold, oldest first
+        self.ram = RamCache(self.caps, catalog.tree)
         self.poisoned: dict[Slot, int] = {}  # tokens with NaN, until they are cleaned
         self.faults = 0  # times that non-finite logits were confirmed
         self.prefill_ends: set[int] = set()  # of all the proxy's prefills
@@ -58,6 +59,11 @@ class Server:
         self.vain_polls = 0
         self._all_jobs = all_jobs
         self._seats: dict[Conversation, Slot] = {}
+        self.tick(now)
+
+    def tick(self, now: float) -> None:
+        self.now, self.caps.is_over_budget = now, self.catalog.budget.is_spent(now)
+        self.caps.forgive(now)
 
     def log(
         self, level: Literal["info", "warning", "error"], event: str, once: str | None = None, **more: object
@@ -112,6 +118,32 @@ class Server:
         """How many of the first `most` tokens a snapshot holds."""
         return best.reusable_tokens if (best := self.best_snapshot(scope, tokens, most)) else 0
 
+    def save_pays(self, size_tokens: int, gain_tokens: int, uses: float = 1.0, also_s: float = 0.0) -> bool:
+        is_reusable = not self.caps.pads_window or size_tokens > (self.caps.window_tokens or 0)
+        return is_reusable and self.costs.save_pays(size_tokens, gain_tokens, self.now, uses, also_s)
+
+    def swap_pays(self, tokens: int) -> bool:
+        """Whether the RAM cache beats a file, or else a prefill. Where nothing can be erased, there is no choice."""
+        costs, other_s = self.costs, self.costs.prefill_seconds(tokens)
+        if self.caps.uses_snapshots:
+            other_s = min(other_s, 2 * (costs.save.seconds(tokens, self.now) + costs.restore.seconds(tokens, self.now)))
+        return not self.caps.can_save or costs.swap.seconds(tokens, self.now) <= other_s + _SLOW_SWAP_S
+
+    def would_swap(self, cache: SlotCache, job: Job) -> bool:
+        """The server turns to its RAM cache when a prompt keeps under half of its slot."""
+        if job.tokens is not None and cache.known_tokens:
+            return common_prefix(cache.known_tokens, job.tokens) * 2 < cache.held_tokens
+        theirs = cache.conversation.fingerprint if cache.conversation else None
+        if job.prompt is None or theirs is None or job.prompt.fingerprint.preamble != theirs.preamble:
+            return not cache.is_empty
+        return theirs.preamble_chars * 2 < theirs.chars
+
+    def is_kept_in_ram(self, cache: SlotCache, job: Job) -> bool:
+        """If the job took its slot."""
+        is_swapped = self.would_swap(cache, job) or job.conversation in self.ram.entries
+        has_room = self.ram.has_room_for(cache, job.conversation)
+        return self.caps.has_ram_tier and is_swapped and has_room and self.swap_pays(cache.held_tokens)
+
     def reusable(self, job: Job, cache: SlotCache) -> int:
         if job.tokens is None or cache.scope is None or cache.scope.lora != job.scope.lora:
             return 0
@@ -141,20 +173,24 @@ class Server:
         shared = max(MIN_GAIN_TOKENS, common_prefix(cache.known_tokens, job.tokens))
         return self.may_reuse(cache, job.scope, job.tokens, min(len(job.tokens), trust.longest_without_swap(shared)))
 
-    def seat(self, job: Job, slot: Slot) -> None:
+    def seat(self, attempt: Attempt, slot: Slot) -> None:
         """The slot now belongs to the job's conversation. Its tokens stay until a call replaces them."""
-        cache = slot.cache
+        job, cache = attempt.job, slot.cache
         if cache.conversation is job.conversation:
             return
         if (evicted := cache.conversation) is not None:
             if cache.is_live:
                 self.tally("evictions", evicted.role)
+            is_swapped = self.would_swap(cache, job) or (
+                self.caps.has_ram_tier and job.conversation in self.ram.entries
+            )
+            is_spared = self.caps.has_ram_tier and (
+                cache.persisted is Persisted.FULLY or not self.swap_pays(cache.held_tokens)
+            )
+            if self.caps.has_ram_cache is not False and is_swapped and not is_spared:
+                self.ram.put(cache, self.key(cache.scope or Scope()))
+                attempt.swapped_tokens = cache.held_tokens
             self.unseat(slot)
-            # The server copies a slot to its RAM cache only when less than half of it is kept.
-            theirs = evicted.fingerprint
-            has_same_start = job.prompt is not None and job.prompt.fingerprint.preamble == theirs.preamble
-            if not has_same_start or theirs.preamble_chars * 2 < theirs.chars:
-                self._remember_in_ram(evicted, cache)
         if (previous := self.slot_of(job.conversation)) is not None:
             self.unseat(previous)
         if job.conversation is not None:
@@ -183,20 +219,6 @@ class Server:
         """The slot holds something, but the proxy cannot say what."""
         self.replace(slot, SlotCache(is_known=False, held_tokens=held_tokens))
 
-    def forget_in_ram(self, conversation: Conversation) -> None:
-        self.catalog.tree.remove(self.in_ram.pop(conversation, None))
-
     def leave_tree(self) -> None:
-        for holder in (*self.table.slots, *self.in_ram.values()):
+        for holder in (*self.table.slots, *self.ram.entries.values()):
             self.catalog.tree.remove(holder)
-
-    def _remember_in_ram(self, conversation: Conversation, cache: SlotCache) -> None:
-        if self.caps.has_ram_cache is False:
-            return
-        self.forget_in_ram(conversation)
-        if len(self.in_ram) >= _REMEMBERED_IN_RAM:
-            self.forget_in_ram(next(iter(self.in_ram)))
-        copy = self.in_ram[conversation] = SlotCache(
-            scope=cache.scope, tokens=cache.tokens, ending=Ending.REPLY, held_tokens=cache.held_tokens
-        )
-        self.catalog.tree.put(copy, self.key(cache.scope or Scope()), copy.tokens)

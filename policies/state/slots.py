@@ -30,6 +30,7 @@ class Slot:
     has_unpolled_work: bool = False
     touched_tick: int = 0
     used_at: float = 0.0
+    left_at: float = 0.0  # when its last call ended, or was hung up on
     busy_tokens: int = 0  # what it held when a poll last showed it busy
     abandoned_tokens: int = 0  # what a request that may still run here had reserved
 
@@ -173,7 +174,7 @@ class SlotTable(Generic[C]):
             call.may_run_on_from = now if call.has_started else now + LATE_START_S
         if claim.slot is not None and (call.pins or claim not in self._unpinned):
             self._touch(claim.slot)
-            claim.slot.used_at = now
+            claim.slot.used_at = claim.slot.left_at = now
             if not clean or claim.slot_is_a_guess:
                 claim.slot.unsure_from = call.may_run_on_from or now
                 claim.slot.may_start_late = not clean and not call.has_started
@@ -256,6 +257,8 @@ class SlotTable(Generic[C]):
             self._displace(slot, keep=set())
         if slot.unsure_from is not None and slot.unsure_from > poll.asked_at:
             return
+        if slot.unsure_from is not None:
+            slot.used_at = max(slot.used_at, poll.asked_at)  # it may have run until now
         slot.unsure_from, slot.may_start_late = (poll.asked_at if reading.is_busy else None), False
         if not reading.is_busy:
             slot.abandoned_tokens = 0

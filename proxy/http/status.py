@@ -29,7 +29,7 @@ def update_gauges(fleet: Fleet, budget: Budget) -> None:
         metrics.upstream_up.labels(upstream.url).set(upstream.is_ready)
         stalled_s = max((clock.now() - server.progress_at for server in servers if server.is_in_use), default=0)
         metrics.stalled_for.labels(upstream.url).set(stalled_s)
-    totals = fleet.driver.totals()
+    totals = fleet.driver.totals(clock.now())
     metrics.conversations.set(totals.conversations)
     metrics.snapshots.set(totals.snapshots)
     metrics.snapshot_bytes.set(totals.snapshot_bytes)
@@ -38,7 +38,7 @@ def update_gauges(fleet: Fleet, budget: Budget) -> None:
 
 def status(fleet: Fleet, viewer: str) -> Json:
     """`viewer` stands for the key that asks: prompt text is shown only to the key that sent it."""
-    driver, totals = fleet.driver, fleet.driver.totals()
+    driver, totals = fleet.driver, fleet.driver.totals(clock.now())
     driver.refresh_traces()
     traces = [*driver.journal.finished, *itertools.islice(driver.journal.running.values(), _SHOWN)]
     return {
@@ -49,6 +49,8 @@ def status(fleet: Fleet, viewer: str) -> Json:
             "count": totals.snapshots,
             "bytes": totals.snapshot_bytes,
             "limit_bytes": fleet.settings.slot_dir_size,
+            "written_bytes": totals.written_bytes,
+            "write_budget_bytes": fleet.settings.write_budget,
             "persistent": driver.store.is_persistent,
         },
         "conversations": driver.conversations(_SHOWN),

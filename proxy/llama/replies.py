@@ -55,6 +55,7 @@ class Slot(Struct):
     is_processing: bool
     id_task: int | None = None
     n_prompt_tokens: int | None = None
+    speculative: bool = False
     next_token: object = None  # changes with every generated token
 
 

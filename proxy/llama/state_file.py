@@ -5,8 +5,8 @@ import struct
 
 from policies.calls import CacheLayout
 
-_MAGIC = b"qsgg"
-_VERSIONS = (2, 4)
+MAGIC = b"qsgg"
+VERSIONS = (2, 4)
 _HEADER_BYTES = (12, 28)  # of each version, with no tokens
 
 
@@ -18,7 +18,7 @@ def read_layout(data: bytes) -> CacheLayout | None:
     except struct.error:
         return None
     end = start + 4 + 4 * streams
-    if magic != _MAGIC or version not in _VERSIONS or not streams or end > len(data) or any(data[start + 4 : end]):
+    if magic != MAGIC or version not in VERSIONS or not streams or end > len(data) or any(data[start + 4 : end]):
         return None
     rest = data[end:]
     return CacheLayout(streams, True if rest == data[start:end] else None if rest else False)

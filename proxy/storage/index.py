@@ -8,7 +8,7 @@ import msgspec
 import orjson
 
 from policies.prompts.tokens import Tokens, pack
-from policies.records import Kind, Reference, Snapshot, StoredModel
+from policies.records import BUDGET_PERIOD_S, Kind, Reference, Snapshot, StoredModel
 
 FILE_NAME = "usher-index.sqlite"
 # Entry N brings format N to format N + 1.
@@ -26,6 +26,10 @@ ALTER TABLE models ADD COLUMN settings TEXT;  -- those that change the state; NU
 ALTER TABLE models ADD COLUMN predates_references INTEGER NOT NULL DEFAULT 0;
 UPDATE models SET predates_references = 1;
 ALTER TABLE snapshots ADD COLUMN reference BLOB;
+""",
+    """
+ALTER TABLE models ADD COLUMN proven_window BLOB;
+CREATE TABLE writes (at REAL NOT NULL, size_bytes INTEGER NOT NULL);  -- of the last day
 """,
 )
 FORMAT_VERSION = len(_MIGRATIONS)
@@ -61,13 +65,28 @@ class Index:
     def models(self) -> list[StoredModel]:
         rows = self._db.execute("SELECT * FROM models ORDER BY rowid DESC")
         return [
-            StoredModel(namespace, identity, dict(orjson.loads(fingerprint)), settings, bool(is_old))
-            for namespace, identity, fingerprint, settings, is_old in rows
+            StoredModel(
+                namespace,
+                identity,
+                dict(orjson.loads(fingerprint)),
+                settings,
+                bool(is_old),
+                tuple(orjson.loads(window)) if window else None,
+            )
+            for namespace, identity, fingerprint, settings, is_old, window in rows
         ]
 
     def keep_model(self, m: StoredModel) -> None:
         row = [m.namespace, m.identity, orjson.dumps([*m.fingerprint.items()]), m.settings, m.predates_references]
-        self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?)", row)
+        window = m.proven_window and orjson.dumps(m.proven_window)
+        self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?)", [*row, window])
+
+    def writes(self) -> list[tuple[float, int]]:
+        return self._db.execute("SELECT at, size_bytes FROM writes").fetchall()
+
+    def keep_write(self, at: float, size_bytes: int) -> None:
+        self._db.execute("DELETE FROM writes WHERE at < ?", [at - BUDGET_PERIOD_S])
+        self._db.execute("INSERT INTO writes VALUES (?, ?)", [at, size_bytes])
 
     def unfinished(self) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM snapshots WHERE scope IS NULL")]

@@ -22,7 +22,9 @@ class Store:
         self.folder = folder
         self.is_persistent = False
         self._disk = ThreadPoolExecutor(1, "store")  # one thread keeps the writes in order
+        self._syncing = ThreadPoolExecutor(1, "sync")  # it takes seconds, and the next save must not wait for it
         self._stamps: dict[str, _Stamp] = {}  # of the files that are kept
+        self._latest: dict[str, Snapshot] = {}  # the record that a file gets once it is synced
 
     async def open(self) -> StoreOpened:
         return await asyncio.wrap_future(self._disk.submit(self._load))
@@ -30,6 +32,7 @@ class Store:
     async def close(self) -> None:
         for name in () if self.is_persistent else list(self._stamps):
             self.delete(name)
+        await asyncio.to_thread(self._syncing.shutdown)
         await asyncio.wrap_future(self._later(self._index.close))
 
     async def begin(self, name: str) -> None:
@@ -44,16 +47,21 @@ class Store:
         return name not in self._stamps or self._stamp(name) == self._stamps[name]
 
     def keep(self, snapshot: Snapshot) -> None:
-        if snapshot.name in self._stamps:
-            self._later(partial(self._index.update, snapshot))
-        else:
+        is_new, self._latest[snapshot.name] = snapshot.name not in self._stamps, snapshot
+        if is_new:
             stamp = self._stamps[snapshot.name] = snapshot.size_bytes, (self._stamp(snapshot.name) or (0, 0))[1]
-            self._later(partial(self._seal, snapshot, stamp[1]))
+            self._syncing.submit(self._seal, snapshot.name, stamp[1])
+        else:
+            self._later(partial(self._index.update, snapshot))
 
     def keep_model(self, model: StoredModel) -> None:
         self._later(partial(self._index.keep_model, model))
 
+    def keep_write(self, at: float, size_bytes: int) -> None:
+        self._later(partial(self._index.keep_write, at, size_bytes))
+
     def delete(self, name: str) -> None:
+        self._latest.pop(name, None)
         self._later(partial(self._delete, name, self._stamps.pop(name, None)))
 
     def take_scratch(self, name: str, *, reads: bool) -> bytes:
@@ -82,6 +90,15 @@ class Store:
 
         return self._disk.submit(attempt)
 
+    def _seal(self, name: str, modified_ns: int) -> None:
+        """A file that cannot be synced stays unfinished, so the next start removes it."""
+        assert self.folder is not None
+        with contextlib.suppress(PermissionError, FileNotFoundError):  # the server may run as another user
+            with (self.folder / name).open("rb") as file:
+                os.fsync(file.fileno())
+            (self.folder / name).chmod(0o600)
+        self._later(partial(self._finish, name, modified_ns))
+
     # The methods below run on the disk thread.
 
     def _load(self) -> StoreOpened:
@@ -95,7 +112,8 @@ class Store:
                 stored.append(snapshot)
             else:
                 self.delete(snapshot.name)
-        return StoreOpened(tuple(stored), tuple(self._index.models()), self.folder is not None, self.is_persistent)
+        models, writes = tuple(self._index.models()), tuple(self._index.writes())
+        return StoreOpened(tuple(stored), models, self.folder is not None, self.is_persistent, writes)
 
     def _open_index(self) -> Index:
         if self.folder is None:
@@ -115,14 +133,10 @@ class Store:
         self.is_persistent = True
         return index
 
-    def _seal(self, snapshot: Snapshot, modified_ns: int) -> None:
-        assert self.folder is not None
-        path = self.folder / snapshot.name
-        with contextlib.suppress(PermissionError, FileNotFoundError):  # the server may run as another user
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-            path.chmod(0o600)
-        self._index.finish(snapshot, modified_ns)
+    def _finish(self, name: str, modified_ns: int) -> None:
+        if (snapshot := self._latest.get(name)) is not None:
+            self._index.finish(snapshot, modified_ns)
+            self._index.update(snapshot)
 
     def _delete(self, name: str, stamp: _Stamp | None) -> None:
         """A file that someone else has written since is no longer the proxy's to delete."""

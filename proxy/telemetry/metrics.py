@@ -28,7 +28,7 @@ request_duration = Histogram(
 queue_wait = Histogram("usher_queue_wait_seconds", "A request's wait for a slot.", buckets=_LONG)
 prefill_time = Histogram("usher_prefill_seconds", "A request's prefill, the proxy's chunks included.", buckets=_LONG)
 token_gap = Histogram("usher_token_gap_seconds", "Gaps between the tokens of a stream.", buckets=_SHORT)
-transfer_time = Histogram("usher_transfer_seconds", "Snapshot saves and restores.", ["action"], buckets=_SHORT)
+transfer_time = Histogram("usher_transfer_seconds", "Saves, restores and RAM cache swaps.", ["action"], buckets=_SHORT)
 
 requests = Counter("usher_requests", "Generation requests, by how they ended.", ["route", "result"])
 tokens_reused = Counter("usher_tokens_reused", "Prompt tokens taken from a slot or a snapshot.")
@@ -37,6 +37,7 @@ chunks = Counter("usher_prefill_chunks", "Prefill requests sent by the proxy.")
 placements = Counter("usher_placements", "Slots given to requests, by reason.", ["reason"])
 evictions = Counter("usher_evictions", "Live conversations that lost their slot.", ["role"])
 transfers = Counter("usher_transfers", "Snapshot saves and restores, by result.", ["action", "result"])
+snapshot_written = Counter("usher_snapshot_written_bytes", "Bytes that snapshots have written.")
 misses = Counter("usher_cache_misses", "Requests that missed the cache.", ["cause"])
 miss_tokens = Counter("usher_cache_miss_tokens", "Tokens that cache misses cost.", ["cause"])
 miss_seconds = Counter("usher_cache_miss_seconds", "Prefill time that cache misses cost.", ["cause"])
@@ -72,6 +73,7 @@ for _route in ("chat", "responses", "messages", "completion", "infill"):
         _histogram.labels(_route)
     for _value in ("answered", "relayed", "upstream_error", "proxy_error", "client_left"):
         requests.labels(_route, _value)
+transfer_time.labels("swap")
 for _action, _results in (("save", ("done", "failed")), ("restore", ("done", "failed", "useless"))):
     transfer_time.labels(_action)
     for _value in _results:

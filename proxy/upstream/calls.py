@@ -1,5 +1,6 @@
 """Makes one of the engine's calls on a server."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from policies.prompts.fingerprint import Json
 from proxy import clock
 from proxy.llama.client import Refused, Unreachable
 from proxy.llama.state_file import layout_of_size, read_layout
+from proxy.llama.window_file import UnknownFormat, pad_window
 from proxy.storage.store import Store
 from proxy.upstream.client import Client
 from proxy.upstream.connection import Connection
@@ -57,9 +59,11 @@ class Caller:
             return calls.Erased(await llama.erase(slot))
         if isinstance(call, calls.CheckLogits):
             prompt = call.prompt or (self.client and await self.client.tokens_to_replay(self.connection))
+            prompt = prompt and prompt[-(call.last_tokens or 0) :]
             return calls.Checked(not prompt or await llama.logits_are_finite(prompt, slot, self._options(call)))
         if isinstance(call, calls.Save) and call.is_scratch:
-            return self._measured(call.name, await llama.save(slot, call.name))
+            saved = await llama.save(slot, call.name)
+            return await self._padded(call.name, saved) if call.pads_window else self._measured(call.name, saved)
         return (
             await self._transfer(call, slot) if await self.connection.is_unchanged() else Failed(Failure.MODEL_CHANGED)
         )
@@ -99,7 +103,15 @@ class Caller:
         started_at = clock.now()
         result = await (llama.save if isinstance(call, calls.Save) else llama.restore)(slot, call.name)
         is_seen = is_indexed and self.store.is_whole(call.name, result.size_bytes)
-        return replace(result, wall_seconds=clock.now() - started_at, is_seen=is_seen)
+        result = replace(result, wall_seconds=clock.now() - started_at, is_seen=is_seen)
+        return await self._padded(call.name, result) if isinstance(call, calls.Save) and call.pads_window else result
+
+    async def _padded(self, name: str, saved: Transferred) -> Result:
+        assert self.store.folder is not None
+        try:
+            return replace(saved, size_bytes=await asyncio.to_thread(pad_window, self.store.folder / name))
+        except (OSError, UnknownFormat) as error:
+            return Failed(Failure.BAD_FILE, str(error))
 
     def _measured(self, name: str, saved: Transferred) -> Transferred:
         if self.store.is_whole(name, saved.size_bytes):

@@ -10,7 +10,7 @@ from policies.flags.settings import ServerSettings
 from policies.prompts.tokens import pack
 from proxy.llama.client import Llama, typed
 from proxy.llama.gguf_header import sliding_window
-from proxy.llama.replies import Adapter, Props
+from proxy.llama.replies import Adapter, Props, Slot
 from proxy.upstream.rendering import Renderer
 from proxy.upstream.tokenizer import LocalTokenizer
 
@@ -32,7 +32,7 @@ class Connection:
         self.is_closed = False
         self.busy_until = 0.0  # calls that were on their way when it closed may start until then
         self._adapters: list[Adapter] = []
-        self._last_slots: object = None
+        self._last_slots: list[Slot] = []
 
     @property
     def llama(self) -> Llama:
@@ -51,6 +51,7 @@ class Connection:
             can_save=await self.llama.can_save(),
             has_adapters=bool(self._adapters),
             has_projector=any((self.props.modalities or {}).values()),
+            speculates=any(slot.speculative for slot in self._last_slots),
             window_tokens=await asyncio.to_thread(sliding_window, Path(self.props.model_path or "")),
             settings=given,
         )

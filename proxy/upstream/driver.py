@@ -40,7 +40,9 @@ class _Job:
 class Driver:
     def __init__(self, settings: Settings, store: Store) -> None:
         s = settings
-        limits = Limits(len(s.upstream), s.max_queue, s.max_conversations, s.stall_timeout, s.slot_dir_size)
+        limits = Limits(
+            len(s.upstream), s.max_queue, s.max_conversations, s.stall_timeout, s.slot_dir_size, s.write_budget
+        )
         self._engine = Engine(limits, uuid.uuid4().hex[:24])
         self.store, self.journal = store, Journal()
         self.server, self.conversations = self._engine.server, self._engine.conversations
@@ -148,6 +150,8 @@ class Driver:
                 self.store.delete(name)
             case commands.KeepModel(model):
                 self.store.keep_model(model)
+            case commands.KeepWrite(at, size_bytes):
+                self.store.keep_write(at, size_bytes)
             case commands.Log(level, event, fields, once):
                 if once is None or is_news(event, once):
                     getattr(log, level)(event, **fields)

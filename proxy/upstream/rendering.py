@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from policies.prompts.fingerprint import CutPoints, Fingerprint, Json, text_of
+from policies.prompts.fingerprint import TEMPLATE_SWITCHES, CutPoints, Fingerprint, Json, text_of
 from policies.prompts.tokens import Tokens, common_prefix, occurrences
 from proxy.llama.client import Llama, Refused
 from proxy.upstream.tokenizer import LocalTokenizer, PromptTokenizer
@@ -11,7 +11,6 @@ from proxy.upstream.tokenizer import LocalTokenizer, PromptTokenizer
 _MARK = "\u2042"  # starts no real message, so a variant parts from the prompt right where it stands
 _USER: Json = {"role": "user", "content": _MARK}
 _REPLY: Json = {"role": "assistant", "content": _MARK * 2}
-_TEMPLATE_SWITCHES = ("chat_template_kwargs", "reasoning_effort", "reasoning_format")
 _HEADER_TOKENS = 16  # at most this many lie between two messages' texts
 _SEARCHED_CHARS = 96
 _CONCURRENT_PROMPTS = 3
@@ -47,7 +46,7 @@ class Renderer:
 
     async def _generation_suffix(self, chat: Json) -> str:
         """What ends a prompt but is missing once the reply is history, such as thinking tags."""
-        switches = {name: chat[name] for name in _TEMPLATE_SWITCHES if name in chat}
+        switches = {name: chat[name] for name in TEMPLATE_SWITCHES if name in chat}
         if self._last_suffix is None or self._last_suffix[0] != switches:
             asked = await self._llama().render(switches | {"messages": [_USER]})
             answered = await self._llama().render(switches | {"messages": [_USER, _REPLY, _USER]})

@@ -32,7 +32,7 @@ def measure(memory, snapshots, siblings, prompt_tokens):
     front.index.models[namespace] = replace(front.index.models[namespace], predates_references=True)
     front.start()
     front.clock.run(at_most_s=arms.SETTLE_S)
-    assert front.engine.totals().snapshots == snapshots
+    assert front.engine.totals(0).snapshots == snapshots
 
     seconds = {"dispatch": [], "event": []}
 

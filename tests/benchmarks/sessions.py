@@ -71,9 +71,10 @@ def _add(result, front, setup):
 
 
 def _quantiles(seconds):
-    if len(seconds) < 2:
+    if not seconds:
         return "-"
-    return f"{statistics.median(seconds):.2f} / {statistics.quantiles(seconds, n=10)[-1]:.1f}"
+    high = statistics.quantiles(seconds * 2 if len(seconds) == 1 else seconds, n=10, method="inclusive")[-1]
+    return f"{statistics.median(seconds):.2f} / {high:.1f}"
 
 
 def _row(result, direct):
@@ -107,6 +108,8 @@ def main(path, machines, slots, templates, people, count, json_path):
     cases = itertools.product(machines, slots, templates or ("rewriting", "keeping"), people, ("direct", "usher"))
     with ProcessPoolExecutor() as pool:
         results = list(pool.map(partial(replay, sessions), cases))
+    if not all(result.new_tokens for result in results):
+        raise click.ClickException(f"no request of these sessions fits a context of {CONTEXT:,} tokens")
     click.echo(f"Simulated, over {len(sessions)} sessions. First tokens are in seconds: median / 90th percentile.\n")
     print_markdown(
         [

@@ -82,7 +82,7 @@ def test_a_server_killed_while_streaming_and_queueing_comes_back_with_another_mo
     ],
 )
 def test_a_server_killed_during_a_step_costs_only_a_retry(rig, moment):
-    server = rig.server("hybrid", "-np", "1", *rig.recommended)
+    server = rig.server("hybrid", "-np", "1", *rig.without_ram_cache)
 
     async def restart_server(call):
         if moment in call.target or moment.encode() in call.raw:

@@ -102,3 +102,13 @@ def test_a_shared_pool_is_known_from_the_start_where_snapshots_can_be_seen(rig):
         _, proxy = rig.pair("dense", *POOL, *layout)
         assert proxy.station()["traits"]["shares_pool"] is expected
         proxy.stop()
+
+
+def test_a_cap_on_each_slot_is_not_taken_for_the_size_of_the_pool(rig):
+    if rig.build != "b11434":
+        pytest.skip("this build has no such flag")
+    proxy = rig.proxy(
+        None, "--slot-dir", rig.slot_dir, "--", *rig.server_command("dense", "-c", 4096, "--kv-unified-per-slot", 1024)
+    )
+    with Stream(proxy, talk("a", 600), max_tokens=350).read(1), Stream(proxy, talk("b", 600), max_tokens=350).read(1):
+        assert proxy.slot_states().count("busy") == 2

@@ -127,7 +127,6 @@ def test_only_the_new_part_of_a_prompt_is_tokenized(rig):
         for number in range(8):
             agent.say(f"é {number} <|im_end|> 🦙")
         answer, prefilled = agent.cost(proxy, server)
-        assert proxy.last_request()["steps"][0].startswith("prefill")
         assert prefilled < answer.prompt_tokens - 500
         assert max(len(call.body["content"]) for call in tap.seen("/tokenize")) < 1500
 

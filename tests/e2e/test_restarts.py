@@ -82,7 +82,7 @@ def test_a_snapshot_is_never_used_with_another_model(rig, change):
 
 @pytest.mark.parametrize("sees_files", [True, False])
 def test_a_missing_cut_or_foreign_file_costs_a_prefill_and_nothing_else(rig, sees_files):
-    server = rig.server("hybrid", "-np", "1", *rig.recommended)
+    server = rig.server("hybrid", "-np", "1", *rig.without_ram_cache)
     proxy = rig.proxy(server, *(["--slot-dir", rig.slot_dir] if sees_files else []))
     damages = [
         lambda path: path.unlink(),

@@ -9,7 +9,7 @@ from tests.rig.tap import Tap
 @pytest.mark.parametrize(("model", "layout"), [("dense", ()), ("hybrid", ("-np", "4"))])
 def test_every_follow_up_prefills_only_its_new_tokens(rig, model, layout):
     server, proxy = rig.pair(model, *layout, "-lv", "4")
-    shared = words(200, "shared")
+    shared, swaps = words(200, "shared"), server.log.read_text().count("updating prompt cache")
     agents = [Talk(shared).say(words(80, number)) for number in range(4)]
     previous = [agent.send(proxy) for agent in agents]
     assert len({answer.slot for answer in previous}) == 4
@@ -20,7 +20,7 @@ def test_every_follow_up_prefills_only_its_new_tokens(rig, model, layout):
             assert (answer.slot, answer.reason) == (previous[number].slot, "warm")
             assert prefilled <= answer.prompt_tokens - previous[number].prompt_tokens + 8
             previous[number] = answer
-    assert "updating prompt cache" not in server.log.read_text()
+    assert server.log.read_text().count("updating prompt cache") == swaps  # those of the calibration
     assert_same_as_cold(server, model, previous[0], previous[1])
 
 

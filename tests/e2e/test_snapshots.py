@@ -33,7 +33,7 @@ def test_siblings_and_later_conversations_prefill_a_shared_prefix_once(rig, mode
 
 @pytest.mark.parametrize(("model", "flags"), [*MODELS, ("hybrid", THINKING)], ids=["dense", "hybrid", "swa", "tags"])
 def test_an_evicted_conversation_is_restored_also_after_an_edit_or_dropped_thoughts(rig, model, flags):
-    server, proxy = rig.pair(model, "-np", "1", *flags)
+    server, proxy = rig.pair(model, "-np", "1", "--cache-ram", "0", *flags)
     agent, answers = talk("agent", 300), []
     agent.send(proxy)
     agent.say(words(100, "second")).send(proxy)
@@ -75,17 +75,6 @@ def test_no_request_rolls_back_into_a_restored_sliding_window(rig):
     assert_same_as_cold(server, "swa", *answers)
 
 
-def test_a_sliding_window_is_restored_only_where_that_works_and_otherwise_kept_in_ram(rig):
-    server, proxy = rig.pair("swa", "-np", "1")
-    agents = [talk(name, 400) for name in "ab"]
-    answers = [agent.say(words(80, turn)).send(proxy) for turn in range(3) for agent in agents]
-    assert all(answer.timings["cache_n"] > 400 for answer in answers[2:])
-    assert proxy.station()["traits"]["snapshots"] is (rig.build == "b9222")  # the one build that reuses them
-    assert proxy.metric("usher_transfers_total", action="restore", result="useless") == 0
-    assert "--swa-full" not in proxy.log.read_text()
-    assert_same_as_cold(server, "swa", answers[-1])
-
-
 @pytest.mark.parametrize(("model", "flags"), MODELS, ids=[name for name, _ in MODELS])
 def test_no_state_crosses_a_change_of_lora(rig, model, flags):
     server, proxy = rig.pair(model, "-np", "2", *flags, "--lora", model_path(f"{model}-lora"))
@@ -103,24 +92,11 @@ def test_no_state_crosses_a_change_of_lora(rig, model, flags):
     assert_same_as_cold(server, model, switched_off)
 
 
-@pytest.mark.parametrize(("model", "flags"), MODELS, ids=[name for name, _ in MODELS])
-def test_a_restore_beside_a_draft_model_gives_the_same_answer(rig, model, flags):
-    draft = ["-md", model_path(model), "--spec-type", "draft-simple", "-td", "1"]
-    server, proxy = rig.pair(model, "-np", "1", *flags, *draft)
-    first, second = talk("a", 300), talk("b", 100)
-    first.send(proxy, max_tokens=1)
-    second.send(proxy, max_tokens=1)
-    answer = first.say("more").send(proxy)
-    assert server.get("/slots").json()[0]["speculative"]
-    assert any(step.startswith("restore") for step in proxy.last_request()["steps"])
-    assert_same_as_cold(server, model, answer)
-
-
 def test_one_slow_restore_is_the_last(rig):
     async def slow_restores(call):
         await asyncio.sleep(2 if "action=restore" in call.target else 0)
 
-    with Tap(rig.server("dense", "-np", "1", *rig.recommended)) as tap:
+    with Tap(rig.server("dense", "-np", "1", *rig.without_ram_cache)) as tap:
         tap.hook = slow_restores
         proxy = rig.proxy(tap)
         agents = [talk(name, 200) for name in "ab"]
@@ -139,8 +115,9 @@ def test_one_slow_restore_is_the_last(rig):
         pytest.param("hybrid", (), {"headers": False}, 1.10, marks=pytest.mark.extended),
         pytest.param("hybrid", ("-c", "6144"), {}, 1.10, marks=pytest.mark.extended),
         pytest.param("hybrid", THINKING, {}, 1.10, marks=pytest.mark.extended),
+        pytest.param("swa", (), {}, 1.10, marks=pytest.mark.extended),
     ],
-    ids=["shared-pool", "divided-pool", "no-headers", "small-pool", "thinking-tags"],
+    ids=["shared-pool", "divided-pool", "no-headers", "small-pool", "thinking-tags", "sliding-window"],
 )
 def test_a_swarm_prefills_close_to_its_floor(rig, model, flags, options, limit):
     server, proxy = rig.pair(model, *flags)

@@ -34,6 +34,10 @@ def asking(front, *asks):
         yield front.ask(ask)
 
 
+def sleeping(seconds):
+    yield seconds
+
+
 def restarting(front):
     """The proxy stops as on SIGTERM, and comes back before a fresh server."""
     yield front.stop

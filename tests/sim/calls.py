@@ -80,7 +80,8 @@ class Call:
 
     def _replayed(self):
         task = self.ask.task
-        return (task.tokens + task.reply[: task.generated])[: self.server.setup.slot_context - 3] + pack([0])
+        tokens = (task.tokens + task.reply[: task.generated])[: self.server.setup.slot_context - 3] + pack([0])
+        return tokens[-(self.call.last_tokens or 0) :]
 
     def _acted(self, result):
         call, setup = self.call, self.server.setup
@@ -90,6 +91,12 @@ class Call:
             self._end(calls.Erased(result[0]))
         else:
             is_seen = isinstance(call, calls.Save) and self.usher.sees_folder
+            if getattr(call, "pads_window", False):
+                state = self.server.files[call.name]
+                state.window_start, state.is_wrong = (
+                    max(0, state.window_start - 1),
+                    state.is_wrong or self.usher.pads_wrongly,
+                )
             self._end(calls.Transferred(*result, result[2], is_seen, setup.layout))
 
     def _checked(self, task):
@@ -111,7 +118,7 @@ class Call:
         """Of the run of one token that the reply so far ends in."""
         if task.nan_from is not None:
             return task.generated - task.nan_from
-        return task.generated if self.ask.kind == "repetition" else 0
+        return max(0, task.generated - self.ask.run_from) if self.ask.kind == "repetition" else 0
 
     def _replying(self, task):
         if not self.is_stream:
@@ -128,7 +135,7 @@ class Call:
             self.cancel(Failure.SUSPECT_RUN, replace(self._so_far(), ends_in_run=True))
         elif run >= LATER_RUN and not self.is_suspected:
             self.is_suspected = True
-            self.usher.tell(events.RunSuspected(self.command.ticket, 0))
+            self.usher.tell(events.RunSuspected(self.command.ticket, task.generated - run))
 
     def _so_far(self):
         generated = self.task.generated if self.task and self.is_stream else 0
@@ -140,12 +147,11 @@ class Call:
         elif task.error:
             self._end(failure(task.error, self._so_far()))
         else:
-            run, has_drafts = self._run_length(task), self.server.setup.machine.draft_speedup > 1
+            run = self._run_length(task)
             answer = Answered(len(task.tokens), task.reused, task.generated, task.prefill_s, task.reply_s)
             self._end(
                 replace(
                     answer,
-                    accepted_drafts=int(task.drafted) if has_drafts else None,
                     tool_arguments=() if self.ask.reply.calls_tool else None,
                     reached_client=self.reached_client,
                     is_varied=not run,

@@ -19,6 +19,7 @@ class Ask:
     can_be_pinned: bool = True
     can_be_rendered: bool = True
     is_stream: bool = True
+    run_from: int = 0  # where the reply to a "repetition" starts to repeat one token
     client_slot: int | None = None
     patience_s: float | None = None  # then the client hangs up
     # What came of it:

@@ -178,7 +178,7 @@ class Server:
         if not idle:
             return None
         slot = max(idle, key=lambda slot: slot.state.shared(task.tokens))
-        if (shared := slot.state.shared(task.tokens)) <= 0.1 * len(task.tokens):
+        if (shared := slot.state.shared(task.tokens)) <= (self.setup.similarity or 1) * len(task.tokens):
             slot, shared = min(reversed(idle), key=lambda slot: slot.used_at), 0
         if self.setup.ram_mib and shared < 0.5 * (slot.state.size or 1):
             self._to_ram(slot.state)

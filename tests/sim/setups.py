@@ -64,6 +64,7 @@ class Setup:
     batch: int = 2048
     ubatch: int = 512
     has_adapters: bool = False
+    similarity: float = 0.1
     keeps_stale_nan: bool = False  # as without flash attention: freed cells still spoil what is computed beside them
 
     @property
@@ -95,5 +96,6 @@ class Setup:
         words = ["-c", self.context, "-b", self.batch, "-ub", self.ubatch, "--cache-ram", self.ram_mib]
         words += ["-np", self.slots] * bool(self.slots) + ["-kvu"] * self.is_unified + ["--swa-full"] * self.swa_full
         words += ["--no-cache-idle-slots"] * (not self.caches_idle_slots)
+        words += ["-sps", self.similarity]
         words += ["--slot-save-path", slot_dir] * self.can_save
         return [str(word) for word in words]

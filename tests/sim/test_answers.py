@@ -36,7 +36,12 @@ RESTLESS = Habits(
 def random_front(choose, **fixed):
     memory = choose.choice(MEMORIES)
     setup = Setup(
-        choose.choice([RIG[memory], replace(MACHINES["rtx3090"], memory=memory, window=256)]),
+        choose.choice(
+            [
+                RIG[memory],
+                replace(MACHINES["rtx3090"], memory=memory, window=256, draft_speedup=choose.choice([1, 1, 1.5])),
+            ]
+        ),
         choose.choice(BUILDS),
         slots=choose.choice([None, 1, 2, 4]),
         context=65536,
@@ -157,13 +162,14 @@ def test_a_full_disk_at_the_start_does_not_lift_the_window_guard():
     clock = Clock()
     server = Server(clock, Setup(RIG["swa"], slots=1, swa_full=True, can_save=True))
     server.disk_bytes = 0
-    assert_right(arms.work(Usher(clock, [server], knows_flags=False), RESTLESS, people=3))
+    assert_right(arms.work(Usher(clock, [server], knows_flags=False, sees_folder=False), RESTLESS, people=3))
 
 
 @pytest.mark.parametrize(
     ("test", "known_seed"),
     [
         (test_adapters_and_keys, 4),  # a request without a pin met the slot of other scales
+        (test_adapters_and_keys, 7),  # a slot that ran on was taken for cleared
         (test_adapters_and_keys, 10),  # a prefix from another key's slot was saved without end
         (test_one_prompts_nan_reaches_nobody_else, 95),  # NaN came from the RAM cache, and the replay missed it
         (test_one_prompts_nan_reaches_nobody_else, 137),  # late news of a launch passed a slot off as cleared

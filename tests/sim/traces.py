@@ -4,20 +4,60 @@ import json
 import lzma
 from dataclasses import replace
 from functools import cache
+from typing import Annotated
+
+import msgspec
 
 from policies.prompts.profiles import Hints
 from tests.sim.chat import Chat, Message, text
 from tests.sim.fronts import Ask
 
+Count = Annotated[int, msgspec.Meta(ge=0)]
 THOUGHTS_SHARE = 0.5  # of a reply that had any; the traces do not say
 _MIN_MESSAGE_TOKENS = 8
 _UNSURE_BLOCKS = 2  # the last blocks of a prompt differ from the next one's even if it only goes on
 _RETRIES, _RETRY_S = 5, 2.0
 
 
+class _Request(msgspec.Struct):
+    type: str
+    prompt: Count | None = msgspec.field(default=None, name="in")
+    out: Count | None = None
+    stop: str | None = ""
+    think_time: float | None = None
+    hash_ids: list[int] | None = None
+    input_types: list[str] | None = None
+    requests: "list[_Request] | None" = None
+
+    def __post_init__(self):
+        needed = (
+            (self.requests,) if self.type == "subagent" else (self.prompt, self.out, self.hash_ids, self.input_types)
+        )
+        if None in needed:
+            raise ValueError("a request needs `in`, `out`, `hash_ids` and `input_types`, and a sub-agent `requests`")
+
+
+class _Session(msgspec.Struct):
+    tool_tokens: Count
+    system_tokens: Count
+    requests: Annotated[list[_Request], msgspec.Meta(min_length=1)]
+
+
 def read(path):
-    with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8-sig") as lines:
-        return [json.loads(line) for line in lines if line.strip()]
+    """Raises ValueError with the cause."""
+    try:
+        with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            lines = [(number, line) for number, line in enumerate(file, 1) if line.strip()]
+    except (lzma.LZMAError, EOFError) as error:
+        raise ValueError(f"it is no whole .xz file: {error}") from None
+    if not lines:
+        raise ValueError("it holds no session")
+    for number, line in lines:
+        try:
+            msgspec.json.decode(line, type=_Session)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    return [json.loads(line) for _, line in lines]
 
 
 @cache
@@ -35,7 +75,7 @@ def session(front, trace, template, parent=None):
     history, before, sub_agents = None, None, []
     for request in trace["requests"]:
         if request["type"] == "subagent":
-            sub_agents.append(session(front, request | {"block_size": block}, template, own))
+            sub_agents.append(session(front, trace | request, template, own))
             continue
         waited_from = front.clock.now
         yield sub_agents
@@ -49,7 +89,7 @@ def session(front, trace, template, parent=None):
             chat, kind, new_tokens = _next_prompt(history, before, request, block)
         thoughts = int(request["out"] * THOUGHTS_SHARE) * ("thinking" in request.get("output_types", ["thinking"]))
         reply = Message(
-            "assistant", text(max(1, request["out"] - thoughts)), text(thoughts), request["stop"] != "end_turn"
+            "assistant", text(max(1, request["out"] - thoughts)), text(thoughts), request.get("stop") != "end_turn"
         )
         for _ in range(_RETRIES):
             ask = yield front.ask(Ask(chat, reply, "sub-agent" if parent else kind, new_tokens, hints))
@@ -70,7 +110,7 @@ def _next_prompt(history, before, request, block):
     shared = next(
         (i for i, (a, b) in enumerate(pairs) if a != b), min(len(before["hash_ids"]), len(request["hash_ids"]))
     )
-    is_users = before["stop"] == "end_turn" or (before["stop"] and "tool_result" not in request["input_types"])
+    is_users = before.get("stop") == "end_turn" or (before.get("stop") and "tool_result" not in request["input_types"])
     role = "user" if is_users else "tool"
     if shared + _UNSURE_BLOCKS >= len(before["hash_ids"]):
         message = _message(role, request["in"] - before["in"] - before["out"])

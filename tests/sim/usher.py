@@ -34,9 +34,12 @@ class Index:
 
     snapshots: dict = field(default_factory=dict)
     models: dict = field(default_factory=dict)
+    writes: list = field(default_factory=list)
 
 
 class Usher(Front):
+    pads_wrongly = False  # as it would on a build whose files mean something else
+
     def __init__(self, clock, servers, *, knows_flags=True, sees_folder=True, limits=None, **options):
         super().__init__(clock, servers, **options)
         self.knows_flags, self.sees_folder = knows_flags, sees_folder
@@ -84,7 +87,8 @@ class Usher(Front):
     def _begin(self):
         self.engine = Engine(self.limits, f"run{next(_runs)}-")
         stored = tuple(replace(each, conversation_id=None) for each in self.index.snapshots.values())
-        self.tell(events.StoreOpened(stored, tuple(self.index.models.values()), self.sees_folder, self.sees_folder))
+        models, writes = tuple(self.index.models.values()), tuple(self.index.writes)
+        self.tell(events.StoreOpened(stored, models, self.sees_folder, self.sees_folder, writes))
         for upstream in range(len(self.servers)):
             self._connect(upstream)
 
@@ -98,8 +102,9 @@ class Usher(Front):
             ubatch=setup.ubatch,
             probe_tokens=pack(range(2000, 2400)),
             can_save=setup.can_save,
+            speculates=setup.machine.draft_speedup > 1,
             has_adapters=setup.has_adapters,
-            window_tokens=setup.window if self.knows_flags or not setup.can_save else None,
+            window_tokens=setup.window if self.knows_flags or self.sees_folder or not setup.can_save else None,
             settings=ServerSettings.read(setup.flags(), {}) if self.knows_flags else None,
         )
 
@@ -232,6 +237,9 @@ class Usher(Front):
 
     def _on_KeepModel(self, command):
         self.index.models[command.model.namespace] = command.model
+
+    def _on_KeepWrite(self, command):
+        self.index.writes.append((command.at, command.size_bytes))
 
     def _on_Log(self, command):
         self.log.append(command.event)

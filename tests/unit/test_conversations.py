@@ -40,6 +40,11 @@ BLOCK = [{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral"}}]
         pytest.param((chat("s", "hi"),), (chat("s", "hi", "ho", "more"),), "extended", id="next turn"),
         pytest.param((chat("s", "hi"),), (chat("s", "hi"),), "extended", id="retry"),
         pytest.param((chat("s", BLOCK),), (chat("s", "hi", "ho", "more"),), "extended", id="block or string"),
+        pytest.param((chat("s", *"abcde"),), (chat("s", *"cdefg"),), "edited", id="oldest turn dropped"),
+        pytest.param((chat("s", *"abcde"),), (chat("t", *"cdefg"),), "new", id="same end under another system prompt"),
+        pytest.param(
+            (chat("s", *"abc"),), (chat("s", *"abcde") | {"reasoning_effort": "low"},), "system", id="other effort"
+        ),
         pytest.param((chat("s", "one"),), (chat("s", "two"),), "new", id="sibling"),
         pytest.param((chat("s", "hi"),), (chat("t", "hi"),), "new", id="same words to another agent"),
         pytest.param((chat("s", "hi", "ho", "a"),), (chat("s", "hi", "ho", "b"),), "edited", id="edit"),

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,13 +25,12 @@ def test_a_slow_restore_is_believed_at_once_and_forgiven_later():
     assert costs.restore_pays(20_000, 20_000, now=2000)
 
 
-def test_lost_draft_acceptance_counts_against_a_restore_until_it_is_seen_to_survive():
-    costs = costs_of_a_gpu()
-    costs.observe_reply(400, 4.0, accepted_drafts=300, restored=False)
-    assert not costs.restore_pays(20_000, 20_000, now=1)
-    assert costs.restore_pays(200_000, 200_000, now=1)
-    costs.observe_reply(400, 4.0, accepted_drafts=300, restored=True)
-    assert costs.restore_pays(20_000, 20_000, now=1)
+def test_the_fixed_cost_of_a_call_is_told_from_the_cost_of_its_tokens():
+    costs = Costs()
+    for tokens in (72, 8000, 300, 4000):
+        costs.observe_prefill(tokens, 2.5 + tokens / 320)
+    assert costs.call_seconds == pytest.approx(2.5, rel=0.1)
+    assert costs.prefill_seconds(3200) == pytest.approx(10, rel=0.1)
 
 
 @settings(derandomize=True, deadline=None)

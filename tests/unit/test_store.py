@@ -1,9 +1,13 @@
 """What a release stored opens in every later one. Add a case for each new format; never change an old one."""
 
+import asyncio
 import os
 import sqlite3
+import threading
+from dataclasses import replace
 
-from policies.records import Reference, StoredModel
+from policies.prompts.tokens import pack
+from policies.records import Kind, Reference, Snapshot, StoredModel
 from proxy.storage.index import FILE_NAME
 from proxy.storage.store import Store
 
@@ -87,3 +91,21 @@ async def test_a_damaged_index_is_set_aside_and_a_second_proxy_is_kept_out(tmp_p
     assert (tmp_path / "usher-index.damaged").read_text().startswith("not a database")
     await first.close()
     await second.close()
+
+
+async def test_a_save_does_not_wait_for_the_last_ones_sync_and_writes_are_remembered(tmp_path, monkeypatch):
+    may_end = threading.Event()
+    monkeypatch.setattr(os, "fsync", lambda _: may_end.wait(10))
+    store, _ = await opened(tmp_path)
+    await store.begin("usher-a.bin")
+    (tmp_path / "usher-a.bin").write_text("state")
+    store.keep(snapshot := Snapshot("usher-a.bin", "space//", pack([1]), Kind.SHARED, 1, 5, 0))
+    store.keep(replace(snapshot, used_at=7))
+    store.keep_write(1, 100)
+    store.keep_write(100_000, 200)
+    await asyncio.wait_for(store.begin("usher-b.bin"), 5)
+    may_end.set()
+    await store.close()
+    store, found = await opened(tmp_path)
+    assert ([each.used_at for each in found.snapshots], found.writes) == ([7], ((100_000, 200),))
+    await store.close()

@@ -29,7 +29,6 @@ class Reply:
     reply_tokens: int = 0
     prefill_seconds: float | None = None
     reply_seconds: float | None = None
-    accepted_drafts: int | None = None
     tool_arguments: list[str] = field(default_factory=list)
     is_finished: bool = False
     was_cut_off: bool = False  # by a limit on its length, as far as the dialect tells
@@ -44,7 +43,6 @@ class Reply:
         self.reply_tokens = timings.get("predicted_n", 0)
         self.prefill_seconds = (timings.get("prompt_ms") or 0) / 1e3
         self.reply_seconds = (timings.get("predicted_ms") or 0) / 1e3
-        self.accepted_drafts = timings.get("draft_n_accepted")
 
     def add_tool_arguments(self, text: str, *, starts_call: bool) -> None:
         if starts_call or not self.tool_arguments:
@@ -59,7 +57,6 @@ class Reply:
             reply_tokens=self.reply_tokens,
             prefill_seconds=self.prefill_seconds,
             reply_seconds=self.reply_seconds,
-            accepted_drafts=self.accepted_drafts,
             tool_arguments=tuple(v for v in values if isinstance(v, str)) if self.tool_arguments else None,
             reached_client=reached_client,
         )

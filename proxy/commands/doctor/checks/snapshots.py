@@ -53,7 +53,7 @@ async def restore_useless(patient: Patient, report: Report) -> Outcome:
     summary = f"A prompt that continues a restored slot reused {reused} of its {len(prompt)} tokens."
     if reused >= len(prompt) // 2:
         return Passed("restore-useless", summary, measurement)
-    fix = "None. This build cannot reuse a saved sliding window, so keep the RAM cache on, which can."
+    fix = "This build cannot reuse a saved sliding window by itself. The proxy mends such files, given --slot-dir."
     return Finding("restore-useless", "slow", f"A restore succeeds and saves no work. {summary}", fix, measurement)
 
 

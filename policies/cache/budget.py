@@ -1,0 +1,36 @@
+"""The cap on the bytes that snapshots write in a day."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from policies.records import BUDGET_PERIOD_S
+
+
+class WriteBudget:
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._writes: deque[tuple[float, int]] = deque()  # times and sizes, oldest first
+        self._spent_bytes = 0
+        self._wanted_bytes = 1  # of the last save, if that was refused
+
+    def load(self, writes: Iterable[tuple[float, int]]) -> None:
+        for at, size_bytes in sorted(writes):
+            self.spend(size_bytes, at)
+
+    def spend(self, size_bytes: int, now: float) -> None:
+        self._writes.append((now, size_bytes))
+        self._spent_bytes += size_bytes
+
+    def spent_bytes(self, now: float) -> int:
+        while self._writes and self._writes[0][0] <= now - BUDGET_PERIOD_S:
+            self._spent_bytes -= self._writes.popleft()[1]
+        return self._spent_bytes
+
+    def allows(self, size_bytes: int, now: float) -> bool:
+        """After a refusal it counts as spent until that much fits, unless that much never would."""
+        fits = self.spent_bytes(now) + size_bytes <= self._limit_bytes
+        self._wanted_bytes = size_bytes if not fits and size_bytes <= self._limit_bytes else 1
+        return fits
+
+    def is_spent(self, now: float) -> bool:
+        return self.spent_bytes(now) + self._wanted_bytes > self._limit_bytes

@@ -1,0 +1,43 @@
+"""What llama-server's own RAM cache is believed to hold. Unlike a file, it keeps checkpoints and draft state."""
+
+from dataclasses import replace
+
+from policies.cache.capabilities import Capabilities
+from policies.cache.slot_cache import Ending, SlotCache
+from policies.cache.tree import PrefixTree
+from policies.conversations.registry import Conversation
+
+_MAX_ENTRIES = 64
+_MAX_CHECKPOINTS, _CHECKPOINTS_A_TURN = 32, 3
+
+
+class RamCache:
+    def __init__(self, caps: Capabilities, tree: PrefixTree) -> None:
+        self._caps, self._tree = caps, tree
+        self.entries: dict[Conversation, SlotCache] = {}  # oldest first, which the server drops first
+
+    def has_room_for(self, cache: SlotCache, leaving: Conversation | None) -> bool:
+        """Without dropping a conversation that may return. The server stores before it loads the one `leaving`."""
+        wanted = (entry for owner, entry in self.entries.items() if owner is leaving or not owner.is_finished)
+        return sum(map(self._size_bytes, (cache, *wanted))) <= self._caps.ram_bytes
+
+    def put(self, cache: SlotCache, key: str) -> None:
+        assert cache.conversation is not None
+        self.take(cache.conversation)
+        if (room := self._caps.ram_bytes - self._size_bytes(cache)) < 0:
+            return
+        while len(self.entries) >= _MAX_ENTRIES or sum(map(self._size_bytes, self.entries.values())) > room:
+            self.take(next(iter(self.entries)))
+        # Another prompt may consume it unseen, so it is never taken to be exact or sound.
+        entry = replace(cache, tokens=cache.known_tokens, ending=Ending.REPLY, is_sound=False, idle_during_launch=False)
+        self.entries[cache.conversation] = entry
+        self._tree.put(entry, key, entry.tokens)
+
+    def take(self, conversation: Conversation) -> SlotCache | None:
+        self._tree.remove(entry := self.entries.pop(conversation, None))
+        return entry
+
+    def _size_bytes(self, cache: SlotCache) -> float:
+        (fixed, per_token), turns = self._caps.state_bytes, cache.conversation.turns if cache.conversation else 1
+        checkpoints = min(_MAX_CHECKPOINTS, _CHECKPOINTS_A_TURN * turns) * self._caps.memory.uses_checkpoints
+        return fixed * (1 + checkpoints) + per_token * cache.held_tokens

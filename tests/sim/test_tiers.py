@@ -1,0 +1,181 @@
+"""Slots, the server's RAM cache and files: what is kept where, and what that writes."""
+
+from dataclasses import replace
+
+import pytest
+
+from policies.engine import Limits
+from policies.prompts.profiles import Hints
+from tests.sim import arms
+from tests.sim.chat import TEMPLATES, Chat, Message, text
+from tests.sim.clock import Clock
+from tests.sim.fronts import Ask
+from tests.sim.server import Server
+from tests.sim.sessions import Habits
+from tests.sim.setups import MACHINES, Setup
+from tests.sim.usher import Usher, with_recommended_flags
+
+HYBRID, SWA, DRAFTING = MACHINES["strix-qwen"], MACHINES["strix-gemma"], MACHINES["rtx3090"]
+DENSE = replace(HYBRID, memory="dense", fixed_bytes=0)
+EACH_MEMORY = pytest.mark.parametrize("machine", [DENSE, HYBRID, SWA], ids=lambda machine: machine.memory)
+
+
+class Agent:
+    def __init__(self, front, tokens=20000):
+        self.front, self.hints = front, Hints(id(self))
+        self.chat = Chat(TEMPLATES["keeping"], (Message("system", text(tokens)), Message("user", text(50))))
+
+    def step(self, pause_s=0, reply_tokens=10):
+        ask = Ask(self.chat, Message("assistant", text(reply_tokens), calls_tool=True), hints=self.hints)
+        self.front.clock.finish(arms.asking(self.front, ask))
+        self.front.clock.finish(arms.sleeping(pause_s))
+        self.chat = self.chat.then(ask.reply, Message("tool", text(100)))
+        assert ask.error is None and not ask.task.is_wrong
+        return ask
+
+
+def one_slot(machine, **options):
+    return Setup(machine, slots=1, context=131072, **options)
+
+
+def kill(front):
+    front.servers[0].restart()
+    front.start()
+    front.clock.finish(arms.sleeping(60))
+
+
+@EACH_MEMORY
+@pytest.mark.parametrize("ram_mib", [0, 8192])
+def test_two_agents_share_one_slot_through_the_ram_cache_or_else_through_files(machine, ram_mib):
+    front = arms.usher(one_slot(machine, ram_mib=ram_mib))
+    agents = Agent(front), Agent(front)
+    asks = [agent.step() for _ in range(3) for agent in agents]
+    assert max(ask.waited_tokens for ask in asks[2:]) < 700  # a few turns cost less than another file
+    assert front.tallies["transfers restore done"] == (0 if ram_mib else 4)
+
+
+def test_after_one_slow_swap_files_take_over():
+    front = arms.usher(one_slot(HYBRID))
+    front.servers[0].swap_delay_s = 60
+    agents = Agent(front), Agent(front)
+    asks = [agent.step() for _ in range(5) for agent in agents]
+    assert sum(ask.seconds > 60 for ask in asks) == 1
+    assert max(ask.waited_tokens for ask in asks[-4:]) < 700
+
+
+def test_no_draft_is_lost_to_a_file():
+    front = arms.usher(one_slot(DRAFTING, ram_mib=0))
+    agents = Agent(front), Agent(front)
+    assert all(agent.step().task.drafted for _ in range(2) for agent in agents)
+    assert "draft" in front.view().traits.why_no_snapshots
+
+
+@EACH_MEMORY
+def test_a_crash_after_a_pause_loses_only_what_came_since(machine):
+    agent = Agent(front := arms.usher(one_slot(machine)))
+    agent.step(pause_s=120)
+    kill(front)
+    assert agent.step().waited_tokens < 200
+
+
+@EACH_MEMORY
+def test_a_growing_conversation_writes_three_times_its_size_at_most(machine):
+    front = arms.usher(one_slot(machine))
+    before = front.count("bytes written")
+    arms.work(front, Habits(TEMPLATES["keeping"], user_messages=20, tool_s=60))
+    final_bytes = front.servers[0].slots[0].state.bytes(front.servers[0].setup)
+    front.clock.finish(arms.restarting(front))
+    assert final_bytes / 2 < front.tallies["snapshot_written"] - before < 3 * final_bytes
+
+
+def test_the_write_budget_outlasts_a_restart_and_comes_back_after_a_day():
+    front = arms.usher(one_slot(DENSE, ram_mib=0), limits=Limits(write_bytes=6 * 10**8))
+    agents = Agent(front), Agent(front)
+    for agent in agents * 3:
+        agent.step()
+    assert "--write-budget" in front.view().traits.why_no_snapshots
+    kill(front)
+    for agent in agents * 2:
+        agent.step()
+    assert 4e8 < front.count("bytes written") < 6.1e8
+    front.clock.finish(arms.sleeping(25 * 3600))
+    agents[0].step()
+    assert front.view().traits.snapshots
+
+
+def test_one_failed_save_at_the_start_is_forgiven():
+    clock = Clock()
+    server = Server(clock, with_recommended_flags(one_slot(DENSE)))
+    server.disk_bytes = 0
+    Agent(front := Usher(clock, [server])).step(pause_s=1000)
+    assert "Unable to save" in front.view().traits.why_no_snapshots
+    server.disk_bytes = 2**40
+    Agent(front).step()
+    assert front.view().traits.snapshots
+
+
+def test_a_padded_window_that_answers_differently_is_never_used(monkeypatch):
+    monkeypatch.setattr(Usher, "pads_wrongly", True)
+    agent = Agent(front := arms.usher(one_slot(SWA)))
+    agent.step(pause_s=120)
+    kill(front)
+    assert agent.step().waited_tokens > 20000
+    assert "another answer" in front.view().traits.why_no_snapshots
+
+
+def test_a_padded_window_is_tested_only_once():
+    front = arms.usher(one_slot(SWA))
+    first = front.count("prefilled")
+    kill(front)
+    assert first > SWA.window > front.count("prefilled") - first
+
+
+def test_a_file_that_has_changed_is_not_answered_from():
+    agent = Agent(front := arms.usher(one_slot(DENSE, ram_mib=0)))
+    agent.step()
+    Agent(front).step()
+    for state in front.servers[0].files.values():
+        state.size, state.is_wrong = state.size - 1, True
+    assert agent.step().waited_tokens > 20000
+
+
+def test_a_conversation_stays_with_its_upstream():
+    front = arms.usher(Setup(DENSE, context=131072), upstreams=2)
+    agents = [Agent(front, 5000) for _ in range(4)]
+    front.clock.finish(*(arms.asking(front, Ask(a.chat, Message("assistant", text(9)), hints=a.hints)) for a in agents))
+    assert all(server.counts["prefilled"] > 5000 for server in front.servers)
+    assert max(agent.step().waited_tokens for agent in agents * 2) < 200
+
+
+def test_a_retry_does_not_wait_long_for_the_slot_that_it_left():
+    front = arms.usher(Setup(DENSE, context=131072))
+    chat, reply = Agent(front, 100).chat, Message("assistant", text(5000))
+    left, retry = Ask(chat, reply, is_stream=False, patience_s=1), Ask(chat, reply)
+    front.clock.finish(arms.asking(front, left, retry))
+    assert retry.first_token_s < 1
+
+
+@pytest.mark.parametrize("knows_flags", [True, False])
+def test_a_server_that_does_not_pick_by_prefix_is_not_steered_for_long(knows_flags):
+    setup, habits = Setup(DENSE, context=131072, similarity=0), Habits(pause_s=1, options={"can_be_pinned": False})
+    proxied, direct = (
+        arms.work(front, habits) for front in (arms.usher(setup, knows_flags=knows_flags), arms.direct(setup))
+    )
+    steered = [ask for ask in proxied.asks if len(ask.job.steps) > 1]
+    assert len(steered) <= 2 * (not knows_flags) < len(direct.asks) / 4
+
+
+def test_a_conversation_that_must_leave_a_full_pool_goes_to_the_ram_cache():
+    front = arms.usher(Setup(DRAFTING, context=50000))
+    agents = [Agent(front) for _ in range(3)]
+    asks = [agent.step() for _ in range(2) for agent in agents]
+    assert max(ask.waited_tokens for ask in asks[3:]) < 200
+    assert front.count("overflows") == 0
+
+
+def test_a_run_in_a_stream_is_checked_without_its_prompt():
+    front = arms.usher(Setup(DENSE, context=131072))
+    ask = Ask(Agent(front).chat, Message("assistant", text(900)), "repetition", run_from=5)
+    front.clock.finish(arms.asking(front, ask))
+    assert (ask.error, front.tallies["cleared runs"]) == (None, 1)
+    assert front.count("prefilled") < len(ask.chat.tokens) + 600
