@@ -24,6 +24,7 @@ class Capabilities:
     memory: Memory = field(default_factory=Memory)
     why_no_restores: str | None = None
     pads_window: bool = False  # a saved window is reused only with one more cell
+    is_vetted: bool = False  # calibration has checked all that speaks against restores
     splits_batches: bool | None = None  # at every user message
     picks_by_prefix: bool = True  # so a request without a pin can be steered
     clears_idle_slots: bool | None = None
@@ -105,12 +106,12 @@ class Capabilities:
 
     @property
     def uses_snapshots(self) -> bool:
-        return self.snapshots_may_work and self.namespace is not None
+        return self.snapshots_may_work and self.is_vetted
 
     @property
     def needs_calibration(self) -> bool:
-        needs_namespace = self.snapshots_may_work and self.namespace is None
-        return needs_namespace or (self.may_keep_whole_window and self.pins_use_ram_cache is None)
+        needs_vetting = self.snapshots_may_work and not self.is_vetted
+        return needs_vetting or (self.may_keep_whole_window and self.pins_use_ram_cache is None)
 
     @property
     def may_keep_whole_window(self) -> bool:

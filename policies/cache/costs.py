@@ -18,7 +18,7 @@ def _blend(old: float | None, new: float, weight: float = 0.3) -> float:
 @dataclass(slots=True)
 class TransferSpeed:
     fixed_tokens: float = 1024  # the fixed cost, such as a recurrent state, counted as this many tokens
-    _usual_rate: float | None = None  # seconds a token: the best so far
+    _usual_rate: float = 0.0  # seconds a token, where nothing has been measured lately
     _latest_rate: float = 0.0
     _measured_at: float = 0.0
     _paused_until: float = 0.0
@@ -27,7 +27,6 @@ class TransferSpeed:
         """One slow transfer is believed at once; fast ones win trust back gradually."""
         rate = seconds / (tokens + self.fixed_tokens)
         self._latest_rate = max(rate, _blend(self._rate(now), rate))
-        self._usual_rate = rate if self._usual_rate is None else min(rate, self._usual_rate)
         self._measured_at = now
 
     def expect(self, tokens: int, seconds: float) -> None:
@@ -41,7 +40,7 @@ class TransferSpeed:
         self._paused_until = now + _PAUSE_AFTER_FAILURE_S
 
     def _rate(self, now: float) -> float:
-        return self._latest_rate if now - self._measured_at < _FORGET_TRANSFER_S else self._usual_rate or 0.0
+        return self._latest_rate if now - self._measured_at < _FORGET_TRANSFER_S else self._usual_rate
 
 
 @dataclass(slots=True)

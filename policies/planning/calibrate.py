@@ -79,7 +79,7 @@ def _try_rewinding(attempt: Attempt, server: Server) -> Decision | None:
 def _see_whether_restores_help(attempt: Attempt, server: Server) -> Decision | None:
     """The builds that report the size of their slots are also those that cannot reuse a saved window as it is."""
     caps, info = server.caps, server.info
-    if caps.namespace is not None or not caps.snapshots_may_work or not attempt.find("last file"):
+    if caps.namespace is not None or caps.why_no_restores or caps.failed_save or not attempt.find("last file"):
         return None
     has_window = bool(caps.window_tokens and caps.keeps_checkpoints)
     if has_window and not server.reports_sizes and server.polled_tick <= attempt.log[0].tick:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from policies.cache import trust
 from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
 from policies.cache.memory import MARKED, NO_CHECKPOINTS, Checkpointed
-from policies.cache.slot_cache import SlotCache
+from policies.cache.slot_cache import Ending, SlotCache
 from policies.calls import Prefill
 from policies.planning.rules import Plan, prefill
 from policies.prompts.fingerprint import CHECKPOINT_DISTANCE, CHECKPOINT_SPACING
@@ -135,4 +135,6 @@ def _may_hold(end: int, attempt: Attempt, server: Server) -> bool:
     if attempt.slot is None or server.caps.picks_slots:
         return end in server.prefill_ends or server.was_used_before or server.has_foreign_work
     cache = attempt.slot.cache
-    return not cache.is_known or common_prefix(cache.known_tokens, attempt.job.tokens) >= end
+    shared = common_prefix(cache.known_tokens, attempt.job.tokens)
+    goes_on_unseen = shared == len(cache.known_tokens) and cache.ending is not Ending.EXACT and cache.held_tokens >= end
+    return not cache.is_known or shared >= end or goes_on_unseen

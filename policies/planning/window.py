@@ -16,8 +16,10 @@ _BEYOND_WINDOW_TOKENS = 16
 
 def prove_padding(attempt: Attempt, server: Server) -> Decision | None:
     caps, catalog = server.caps, server.catalog
-    if not caps.pads_window or not caps.uses_snapshots or caps.namespace is None:
+    if caps.namespace is None or not caps.pads_window or caps.why_no_restores or caps.is_vetted:
+        caps.is_vetted = caps.namespace is not None
         return None
+    scratch = Step("probe", Save(server.location.scratch_name, is_scratch=True), TAG, is_experiment=True)
     if (model := catalog.models[caps.namespace]).proven_window is None:
         results = [entry.result for entry in attempt.log if entry.step.tag == TAG]
         if not results:
@@ -27,15 +29,15 @@ def prove_padding(attempt: Attempt, server: Server) -> Decision | None:
                 warm.reused_tokens == first.tokens
                 and references.agree(Reference(0, cold.finite_logprobs), warm.finite_logprobs)
             ):
-                return [Step("probe", Save(server.location.scratch_name, is_scratch=True), TAG, is_experiment=True)]
+                return [scratch]
             case [_, Transferred() as first, _, _, _, Transferred() as last]:
                 catalog.keep_model(model := replace(model, proven_window=_sizes(first, last, server)))
             case _:
                 failure = next((result.message for result in results if isinstance(result, Failed)), "another answer")
                 give_up(f"the test of a padded sliding window gave: {failure}", server)
-                return None
+                return [*scrub(server, erase_first=True), scratch]  # which deletes the padded file
     assert model.proven_window is not None
-    caps.state_bytes = model.proven_window
+    caps.state_bytes, caps.is_vetted = model.proven_window, True
     server.costs.observe_sizes(*caps.state_bytes)
     return None
 

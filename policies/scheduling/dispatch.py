@@ -107,7 +107,7 @@ class Dispatcher:
         if not free or lacks_slots or pool.must_wait(job, server):
             return
         placement = place(job, free, server)
-        hazards = self._hazards(job) if may_land_anywhere(job, placement.slot is not None) else []
+        hazards = self._hazards(job, placement.slot) if may_land_anywhere(job, placement.slot is not None) else []
         job.waits_for = self._calibration_before(job, placement.slot)
         job.waits_for = job.waits_for or [self._vacate(slot) for slot in hazards if slot.is_free]
         if not job.waits_for and not hazards and len(job.awaited) < _MAX_ROUNDS_OF_WAITING:
@@ -117,9 +117,16 @@ class Dispatcher:
         elif not hazards:
             self._grant(job, placement.slot, placement.reason)
 
-    def _hazards(self, job: Job) -> list[Slot]:
+    def _hazards(self, job: Job, target: Slot | None) -> list[Slot]:
+        """Those that are unsafe, or will be once the target has been prefilled beside them."""
         caps = self._server.caps
-        return [slot for slot in self._table.slots if not trust.is_safe_for_any_prompt(slot.cache, job.scope, caps)]
+        crowds = caps.may_overwrite_window and target is not None
+        return [
+            slot
+            for slot in self._table.slots
+            if not trust.is_safe_for_any_prompt(slot.cache, job.scope, caps)
+            or (crowds and slot is not target and slot.cache.held_tokens > 1)
+        ]
 
     def _calibration_before(self, job: Job, target: Slot | None) -> list[Job]:
         """If it has been left for a slot that a cold request is about to overwrite anyway."""

@@ -31,6 +31,8 @@ def pad_window(path: Path) -> int:
         start, insertions = file.tell(), list(_insertions(file, version))
         if file.tell() != os.fstat(file.fileno()).st_size or not insertions:
             raise UnknownFormat("the file does not end with a window")
+        if _CELL.unpack(insertions[0][1])[0] < 0:
+            raise UnknownFormat("the prompt fits into the window")
         file.seek(start)
         section = bytearray(file.read())
         count_at = insertions[0][0] - start - 4

@@ -24,7 +24,6 @@ class Store:
         self._disk = ThreadPoolExecutor(1, "store")  # one thread keeps the writes in order
         self._syncing = ThreadPoolExecutor(1, "sync")  # it takes seconds, and the next save must not wait for it
         self._stamps: dict[str, _Stamp] = {}  # of the files that are kept
-        self._latest: dict[str, Snapshot] = {}  # the record that a file gets once it is synced
 
     async def open(self) -> StoreOpened:
         return await asyncio.wrap_future(self._disk.submit(self._load))
@@ -47,12 +46,11 @@ class Store:
         return name not in self._stamps or self._stamp(name) == self._stamps[name]
 
     def keep(self, snapshot: Snapshot) -> None:
-        is_new, self._latest[snapshot.name] = snapshot.name not in self._stamps, snapshot
-        if is_new:
-            stamp = self._stamps[snapshot.name] = snapshot.size_bytes, (self._stamp(snapshot.name) or (0, 0))[1]
-            self._syncing.submit(self._seal, snapshot.name, stamp[1])
+        if snapshot.name in self._stamps:
+            self._after_syncs(partial(self._index.update, snapshot))
         else:
-            self._later(partial(self._index.update, snapshot))
+            stamp = self._stamps[snapshot.name] = snapshot.size_bytes, (self._stamp(snapshot.name) or (0, 0))[1]
+            self._syncing.submit(_attempt, partial(self._seal, snapshot, stamp[1]))
 
     def keep_model(self, model: StoredModel) -> None:
         self._later(partial(self._index.keep_model, model))
@@ -61,8 +59,7 @@ class Store:
         self._later(partial(self._index.keep_write, at, size_bytes))
 
     def delete(self, name: str) -> None:
-        self._latest.pop(name, None)
-        self._later(partial(self._delete, name, self._stamps.pop(name, None)))
+        self._after_syncs(partial(self._delete, name, self._stamps.pop(name, None)))
 
     def take_scratch(self, name: str, *, reads: bool) -> bytes:
         """Deletes a file that was saved only to be measured."""
@@ -82,22 +79,20 @@ class Store:
         return (stat.st_size, stat.st_mtime_ns) if stat else None
 
     def _later(self, work: Callable[[], None]) -> Future[None]:
-        def attempt() -> None:
-            try:
-                work()
-            except (OSError, sqlite3.Error) as error:
-                warn_once("snapshot index not written", type(error).__name__, why=str(error))
+        return self._disk.submit(_attempt, work)
 
-        return self._disk.submit(attempt)
+    def _after_syncs(self, work: Callable[[], None]) -> None:
+        """So that a crash never loses an old snapshot before the one that replaces it is safe."""
+        self._syncing.submit(self._later, work)
 
-    def _seal(self, name: str, modified_ns: int) -> None:
-        """A file that cannot be synced stays unfinished, so the next start removes it."""
+    def _seal(self, snapshot: Snapshot, modified_ns: int) -> None:
         assert self.folder is not None
+        path = self.folder / snapshot.name
         with contextlib.suppress(PermissionError, FileNotFoundError):  # the server may run as another user
-            with (self.folder / name).open("rb") as file:
+            with path.open("rb") as file:
                 os.fsync(file.fileno())
-            (self.folder / name).chmod(0o600)
-        self._later(partial(self._finish, name, modified_ns))
+            path.chmod(0o600)
+        self._later(partial(self._index.finish, snapshot, modified_ns))
 
     # The methods below run on the disk thread.
 
@@ -133,14 +128,16 @@ class Store:
         self.is_persistent = True
         return index
 
-    def _finish(self, name: str, modified_ns: int) -> None:
-        if (snapshot := self._latest.get(name)) is not None:
-            self._index.finish(snapshot, modified_ns)
-            self._index.update(snapshot)
-
     def _delete(self, name: str, stamp: _Stamp | None) -> None:
         """A file that someone else has written since is no longer the proxy's to delete."""
         assert self.folder is not None
         if name.startswith(NAME_PREFIX) and Path(name).name == name and stamp in (None, self._stamp(name)):
             (self.folder / name).unlink(missing_ok=True)
         self._index.remove(name)
+
+
+def _attempt(work: Callable[[], None]) -> None:
+    try:
+        work()
+    except (OSError, sqlite3.Error) as error:
+        warn_once("snapshot index not written", type(error).__name__, why=str(error))

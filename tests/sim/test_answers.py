@@ -178,3 +178,12 @@ def test_a_full_disk_at_the_start_does_not_lift_the_window_guard():
 )
 def test_rare_orders_of_events(test, known_seed):
     test(known_seed)
+
+
+def test_a_request_without_a_pin_meets_no_slot_that_its_own_prefill_has_spoilt():
+    front = arms.usher(Setup(RIG["swa"], swa_full=True))
+    system, reply = Message("system", text(700)), Message("assistant", text(300))
+    first, second = (Chat(TEMPLATES["plain"], (system, Message("user", text(20)))) for _ in range(2))
+    asks = Ask(first, reply, can_be_rendered=False), Ask(second, reply, can_be_pinned=False)
+    front.clock.finish(arms.asking(front, *asks))
+    assert_right(front)

@@ -179,3 +179,16 @@ def test_a_run_in_a_stream_is_checked_without_its_prompt():
     front.clock.finish(arms.asking(front, ask))
     assert (ask.error, front.tallies["cleared runs"]) == (None, 1)
     assert front.count("prefilled") < len(ask.chat.tokens) + 600
+
+
+@pytest.mark.parametrize("machine", [SWA, DRAFTING], ids=["window", "drafts"])
+@pytest.mark.parametrize("left_mb", [1, 34, 100])
+def test_a_budget_that_runs_out_during_calibration_skips_no_check(monkeypatch, machine, left_mb):
+    monkeypatch.setattr(Usher, "pads_wrongly", True)
+    clock = Clock()
+    front = Usher(clock, [Server(clock, with_recommended_flags(one_slot(machine, ram_mib=0)))])
+    front.index.writes.append((clock.now, front.limits.write_bytes - left_mb * 10**6))
+    clock.finish(arms.sleeping(25 * 3600))
+    for agent in [Agent(front), Agent(front)] * 2:
+        agent.step()
+    assert not front.view().traits.snapshots

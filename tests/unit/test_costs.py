@@ -23,6 +23,8 @@ def test_a_slow_restore_is_believed_at_once_and_forgiven_later():
     costs.restore.observe(20_000, 40, now=10)
     assert not costs.restore_pays(20_000, 20_000, now=11)
     assert costs.restore_pays(20_000, 20_000, now=2000)
+    costs.swap.observe(20_000, 40, now=10)
+    assert costs.swap.seconds(20_000, now=2000) < 1 < costs.swap.seconds(20_000, now=11)
 
 
 def test_the_fixed_cost_of_a_call_is_told_from_the_cost_of_its_tokens():

@@ -31,8 +31,15 @@ WHOLE = HEADER + cache(range(8), 0) + cache([5, 6, 7], 0)
 
 @pytest.mark.parametrize(
     "data",
-    [b"", WHOLE[:-1], WHOLE + b"more", WHOLE[:4] + b"\x05" + WHOLE[5:], HEADER + cache(range(8), 0) + cache([5, 7], 0)],
-    ids=["empty", "cut", "longer", "newer", "with-a-gap"],
+    [
+        b"",
+        WHOLE[:-1],
+        WHOLE + b"more",
+        WHOLE[:4] + b"\x05" + WHOLE[5:],
+        HEADER + cache(range(8), 0) + cache([5, 7], 0),
+        HEADER + cache(range(8), 0) * 2,
+    ],
+    ids=["empty", "cut", "longer", "newer", "with-a-gap", "short"],
 )
 def test_any_other_file_is_left_alone(tmp_path, data):
     (path := tmp_path / "slot").write_bytes(data)
