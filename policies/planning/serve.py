@@ -2,7 +2,7 @@
 
 from policies.cache import trust
 from policies.cache.catalog import Match
-from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
+from policies.cache.costs import BATCH_TOKENS, GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import Erase, Failure, Forward, Prefill, Restore, Save
 from policies.conversations.registry import ChangeKind
@@ -196,11 +196,33 @@ def _restore(attempt: Attempt, server: Server) -> Decision | None:
         loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
         least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
         return stops.prefill_to(max(end, match.reusable_tokens), attempt, server, min_reuse=least)
-    is_wanted_in_ram = attempt.swapped_tokens and _cache(attempt).prompt is None
-    return [
+    is_wanted_in_ram, size = attempt.swapped_tokens and _cache(attempt).prompt is None, match.reusable_tokens
+    plan = [
         *scrub(server, erase_first=not is_wanted_in_ram),
-        Step(f"restore {match.reusable_tokens}", Restore(match.snapshot.name), match),
+        Step(f"restore {size}", Restore(match.snapshot.name), match),
     ]
+    if not (server.caps.pads_window and server.caps.may_mix_slots) or size + 1 >= len(job.tokens):
+        return plan
+    # In a shared pool any batch may take the padding cell. One more token leaves a checkpoint, which does not need it.
+    until = max((_prefills_until(other, server) for other in server.serving() if other is not attempt), default=0.0)
+    call = Prefill(job.tokens, size + 1, size, is_for_client=True)
+    return Wait(until) if until > server.now else [*plan, Step(f"prefill {size + 1}", call, "secure")]
+
+
+def _wait_for_a_restored_window(attempt: Attempt, server: Server) -> Decision | None:
+    others = (other for other in server.serving() if other is not attempt and other.verdict is None)
+    steps = (step for other in others for step in (*other.plan, *(e.step for e in other.log[-1:] if not e.result)))
+    return Wait() if any(step.tag == "secure" for step in steps) else None
+
+
+def _prefills_until(attempt: Attempt, server: Server) -> float:
+    """An estimate, since a reply that is not streamed does not show when it begins."""
+    last = attempt.last
+    if last is None or last.result is not None or attempt.has_first_token:
+        return 0.0
+    start = last.step.call.start if isinstance(last.step.call, Prefill) else attempt.position
+    end = last.step.call.end if isinstance(last.step.call, Prefill) else attempt.job.size_tokens
+    return last.at + GUESS_S + 2 * (server.costs.call_seconds + server.costs.prefill_seconds(end - start))
 
 
 def _save_or_prefill(attempt: Attempt, server: Server) -> Decision | None:
@@ -224,6 +246,7 @@ RULES: tuple[Rule, ...] = (
     _place_again_under_a_new_guard,
     _render,
     _wait_for_siblings,
+    _wait_for_a_restored_window,
     _empty_all_for_new_adapters,
     _erase_unsafe_state,
     _load_from_ram,

@@ -115,7 +115,7 @@ def test_one_slow_restore_is_the_last(rig):
         pytest.param("hybrid", (), {"headers": False}, 1.10, marks=pytest.mark.extended),
         pytest.param("hybrid", ("-c", "6144"), {}, 1.10, marks=pytest.mark.extended),
         pytest.param("hybrid", THINKING, {}, 1.10, marks=pytest.mark.extended),
-        pytest.param("swa", (), {}, 1.10, marks=pytest.mark.extended),
+        pytest.param("swa", ("-np", "4"), {}, 1.10, marks=pytest.mark.extended),
     ],
     ids=["shared-pool", "divided-pool", "no-headers", "small-pool", "thinking-tags", "sliding-window"],
 )

@@ -181,9 +181,10 @@ def test_rare_orders_of_events(test, known_seed):
 
 
 def test_a_request_without_a_pin_meets_no_slot_that_its_own_prefill_has_spoilt():
-    front = arms.usher(Setup(RIG["swa"], swa_full=True))
-    system, reply = Message("system", text(700)), Message("assistant", text(300))
-    first, second = (Chat(TEMPLATES["plain"], (system, Message("user", text(20)))) for _ in range(2))
-    asks = Ask(first, reply, can_be_rendered=False), Ask(second, reply, can_be_pinned=False)
-    front.clock.finish(arms.asking(front, *asks))
+    front = arms.usher(Setup(RIG["swa"], swa_full=True, ram_mib=0), knows_flags=False)
+    system, task, reply = Message("system", text(700)), text(10), Message("assistant", text(300))
+    first, second = (Chat(TEMPLATES["plain"], (system, Message("user", task + text(20)))) for _ in range(2))
+    earlier = Ask(Chat(TEMPLATES["plain"], (Message("user", text(400)),)), reply)
+    unseen = Ask(first, reply, can_be_rendered=False, can_be_pinned=False)
+    front.clock.finish(arms.asking(front, earlier, unseen, Ask(second, reply, can_be_pinned=False)))
     assert_right(front)
