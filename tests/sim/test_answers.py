@@ -181,10 +181,15 @@ def test_rare_orders_of_events(test, known_seed):
 
 
 def test_a_request_without_a_pin_meets_no_slot_that_its_own_prefill_has_spoilt():
-    front = arms.usher(Setup(RIG["swa"], swa_full=True, ram_mib=0), knows_flags=False)
-    system, task, reply = Message("system", text(700)), text(10), Message("assistant", text(300))
-    first, second = (Chat(TEMPLATES["plain"], (system, Message("user", task + text(20)))) for _ in range(2))
-    earlier = Ask(Chat(TEMPLATES["plain"], (Message("user", text(400)),)), reply)
-    unseen = Ask(first, reply, can_be_rendered=False, can_be_pinned=False)
-    front.clock.finish(arms.asking(front, earlier, unseen, Ask(second, reply, can_be_pinned=False)))
-    assert_right(front)
+    """The seeds give `--swa-full` in a small shared pool, and such an order of requests."""
+    front = random_front(choose := random.Random("pool 18"), slots=None, context=6144)
+    vary, send = random.Random(18), front.ask
+
+    def ask(ask):
+        ask.client_slot = vary.choice([0, 1, 2, 3, 7]) if vary.random() < 0.3 else None
+        ask.can_be_rendered = vary.random() >= 0.4
+        return send(ask)
+
+    front.ask = ask
+    front.clock.finish(*people(front, choose, 4))
+    assert_right(front, allowed_errors=["the request exceeds the available context size"])
