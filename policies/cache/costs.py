@@ -8,6 +8,7 @@ GUESS_S = 0.2  # a request waits no longer for a save that may never be read
 MIN_GAIN_TOKENS = 16  # below this, the calls around a transfer cost more than the prefill
 _FORGET_TRANSFER_S = 900  # after this, a slow transfer is given another try
 _PAUSE_AFTER_FAILURE_S = 20
+_NOISE_S = 0.1  # one call's time can be off by this much on a busy machine
 _SHORT_PREFILL_TOKENS = range(32, 512)  # one batch, and too long to be computed as a reply's tokens are
 
 
@@ -56,8 +57,12 @@ class Costs:
     @property
     def call_seconds(self) -> float:
         """What one more batch costs, whatever its size. With experts on the CPU, that is seconds."""
+        return self._excess_s if self._excess_s > _NOISE_S else 0.0
+
+    @property
+    def _excess_s(self) -> float:
         tokens, seconds = self._short_prefill
-        return max(0.0, seconds - self.prefill_seconds(tokens))
+        return seconds - self.prefill_seconds(tokens)
 
     def observe_sizes(self, fixed_bytes: float, token_bytes: float) -> None:
         for speed in (self.save, self.restore, self.swap):
@@ -67,7 +72,7 @@ class Costs:
         """Other work only ever adds to a call's time, so the cheapest short one counts."""
         if seconds <= 0:
             return
-        is_cheaper = not self._short_prefill[0] or seconds - self.prefill_seconds(tokens) < self.call_seconds
+        is_cheaper = not self._short_prefill[0] or seconds - self.prefill_seconds(tokens) < self._excess_s
         rate = max(seconds - self.call_seconds, seconds / 4) / max(1, tokens)
         if tokens >= 8 * MIN_GAIN_TOKENS and not (had_company and rate > (self.seconds_per_prompt_token or math.inf)):
             weight = tokens / (tokens + BATCH_TOKENS)

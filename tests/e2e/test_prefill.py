@@ -26,7 +26,7 @@ def test_a_history_of_short_turns_is_prefilled_in_whole_batches(rig):
     through_proxy = server.decode_calls() - before
     assert 6800 < answer.prompt_tokens <= prefilled <= answer.prompt_tokens + 1
     assert through_proxy <= 10
-    assert_same_as_cold(server, "hybrid", answer)
+    assert_same_as_cold(server, "hybrid", answer, slack=1.5 if rig.build == "b9222" else 1)  # its batches round more
     direct = server.decode_calls() - before - through_proxy
     assert direct >= 140 if rig.build == "b9864" else direct <= 10
 
