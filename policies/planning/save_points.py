@@ -37,12 +37,13 @@ def save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
     points: dict[int, Kind] = {}
     for wanted, uses, kind in sorted(candidates, key=lambda candidate: (candidate[0], -candidate[1])):
         position = min(wanted, job.cut_points.tail, len(job.tokens) - 2)  # a reference takes one more token
-        if position < attempt.position or (
-            uses < _SURE and costs.call_seconds + costs.save.seconds(position, now) > GUESS_S
-        ):
+        # Before a long prefill has been timed, a slow machine looks like a costly call. A likely save goes ahead.
+        is_doubtful = costs.seconds_per_prompt_token is None and costs.call_seconds < 2 * GUESS_S
+        call_s = 0.0 if is_doubtful and uses >= _LIKELY else costs.call_seconds
+        if position < attempt.position or (uses < _SURE and call_s + costs.save.seconds(position, now) > GUESS_S):
             continue
         covered = max([*points, server.covered(job.scope, job.tokens, position)])
-        if server.save_pays(position, position - covered, uses, costs.call_seconds * (position > attempt.position)):
+        if server.save_pays(position, position - covered, uses, call_s * (position > attempt.position)):
             points[position] = kind
     return points
 

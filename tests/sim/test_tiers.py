@@ -12,7 +12,7 @@ from tests.sim.clock import Clock
 from tests.sim.fronts import Ask
 from tests.sim.server import Server
 from tests.sim.sessions import Habits
-from tests.sim.setups import MACHINES, Setup
+from tests.sim.setups import MACHINES, RIG, Setup
 from tests.sim.usher import Usher, with_recommended_flags
 
 HYBRID, SWA, DRAFTING = MACHINES["strix-qwen"], MACHINES["strix-gemma"], MACHINES["rtx3090"]
@@ -192,3 +192,8 @@ def test_a_budget_that_runs_out_during_calibration_skips_no_check(monkeypatch, m
     for agent in [Agent(front), Agent(front)] * 2:
         agent.step()
     assert not front.view().traits.snapshots
+
+
+def test_a_slow_machine_saves_its_first_system_prompt():
+    front = arms.usher(one_slot(replace(RIG["hybrid"], prefill=(350, 350))))
+    assert any(step.startswith("save") for step in Agent(front, 150).step().job.steps)
