@@ -160,10 +160,7 @@ class Dispatcher:
         if isinstance(slot.holder, Attempt):
             return slot.holder.job
         server, cache, erases = self._server, slot.cache, bool(self._server.caps.shares_pool)
-        fits_ram = (
-            server.caps.has_ram_tier and server.ram.has_room_for(cache, None) and server.swap_pays(cache.held_tokens)
-        )
-        if erases and slot.is_free and fits_ram and _may_return(cache, server):
+        if erases and slot.is_free and server.fits_ram(cache) and _may_return(cache, server):
             job = self._persist(slot, Persisted.NO, erases=True)
             job.keeps_in_ram = True
             return job

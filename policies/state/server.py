@@ -141,8 +141,11 @@ class Server:
     def is_kept_in_ram(self, cache: SlotCache, job: Job) -> bool:
         """If the job took its slot."""
         is_swapped = self.would_swap(cache, job) or job.conversation in self.ram.entries
-        has_room = self.ram.has_room_for(cache, job.conversation)
-        return self.caps.has_ram_tier and is_swapped and has_room and self.swap_pays(cache.held_tokens)
+        return is_swapped and self.fits_ram(cache, job.conversation)
+
+    def fits_ram(self, cache: SlotCache, leaving: Conversation | None = None) -> bool:
+        """Whether the RAM cache is a good place for it."""
+        return self.caps.has_ram_tier and self.ram.has_room_for(cache, leaving) and self.swap_pays(cache.held_tokens)
 
     def reusable(self, job: Job, cache: SlotCache) -> int:
         if job.tokens is None or cache.scope is None or cache.scope.lora != job.scope.lora:
