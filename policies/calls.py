@@ -32,7 +32,7 @@ class Save:
     name: str = ""  # chosen when it is sent
     is_indexed: bool = False
     is_scratch: bool = False  # only to be measured, and then deleted
-    pads_window: bool = False  # see `proxy.llama.window_file`; a scratch file then stays until the next
+    pads_window: int = 0  # of so many tokens; see `proxy.llama.window_file`. A scratch file then stays until the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Restore:
 class CheckLogits:
     prompt: "Tokens | str | None" = None  # None for the request's own prompt and its reply so far
     is_cached: bool = True
-    last_tokens: int | None = None  # of those, only so many
+    run: int | None = None  # of those, only the few around where this run of the reply begins
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,6 +87,7 @@ class Engine:
 
     def _server_connected(self, event: events.ServerConnected) -> list[Runner]:
         server = Server(event.server, event.info, event.readings, self._catalog, self._jobs, self._out, self._now)
+        server.caps.is_awaited = event.is_awaited
         self._runners[server.id] = Runner(server, self._endings, self._tickets, self._ids)
         self._runners[server.id].is_parting = self._is_stopping
         return [self._runners[server.id]]

@@ -81,6 +81,7 @@ class ServerConnected:
     server: int  # a new number for each connection, so that late news of an old one does no harm
     info: ModelInfo
     readings: tuple[Reading, ...]
+    is_awaited: bool = False  # as in a router, which loads a model for a request
 
 
 @dataclass(frozen=True, slots=True)

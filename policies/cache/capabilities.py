@@ -25,6 +25,8 @@ class Capabilities:
     why_no_restores: str | None = None
     pads_window: bool = False  # a saved window is reused only with one more cell
     is_vetted: bool = False  # calibration has checked all that speaks against restores
+    is_awaited: bool = False  # a request waits for its calibration
+    defers_proof: bool = False  # of a padded window, until a pause
     splits_batches: bool | None = None  # at every user message
     picks_by_prefix: bool = True  # so a request without a pin can be steered
     clears_idle_slots: bool | None = None
@@ -110,7 +112,7 @@ class Capabilities:
 
     @property
     def needs_calibration(self) -> bool:
-        needs_vetting = self.snapshots_may_work and not self.is_vetted
+        needs_vetting = self.snapshots_may_work and not self.is_vetted and not self.defers_proof
         return needs_vetting or (self.may_keep_whole_window and self.pins_use_ram_cache is None)
 
     @property
@@ -134,6 +136,11 @@ class Capabilities:
     def may_mix_slots(self) -> bool:
         """One slot's cells may lie between another's."""
         return self.info.slot_count > 1 and self.shares_pool is not False
+
+    @property
+    def shares_window_cells(self) -> bool:
+        """Any slot's batch may take a window's oldest cell, which a file needs, and its padding."""
+        return self.pads_window and self.may_mix_slots
 
     @property
     def is_guarded(self) -> bool:

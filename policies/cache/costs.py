@@ -60,6 +60,11 @@ class Costs:
         return self._excess_s if self._excess_s > _NOISE_S else 0.0
 
     @property
+    def is_dear(self) -> bool:
+        """One call costs more than a second."""
+        return self.call_seconds > 1
+
+    @property
     def _excess_s(self) -> float:
         tokens, seconds = self._short_prefill
         return seconds - self.prefill_seconds(tokens)

@@ -159,8 +159,8 @@ RULES: tuple[Rule, ...] = (
     _try_rewinding,
     _see_whether_restores_help,
     _find_namespace,
-    window.prove_padding,
     _try_the_ram_cache,
+    window.prove_padding,
     _try_another_slot,
     _tidy_up,
 )

@@ -2,7 +2,6 @@
 
 from policies.calls import Answered, CheckLogits, Failed, Failure
 from policies.planning.rules import Decision, RenderFirst, Rule, Wait, scrub, wait_for_poll
-from policies.prompts.repetition import LEADING_RUN
 from policies.prompts.tokens import pack
 from policies.state.jobs import Attempt, Job, Step
 from policies.state.server import Server
@@ -85,9 +84,8 @@ def _replay(attempt: Attempt, server: Server) -> Decision | None:
         return Verdict.FAILED  # its slot could not be emptied
     if attempt.job.subject is None:
         return [Step("check logits", CheckLogits(), "replay")]
-    # The logits were finite until the run began, so another slot is spared all but the tokens from just before that.
-    since = attempt.job.subject.log[-1].reply_tokens - attempt.job.run + LEADING_RUN
-    call = CheckLogits(last_tokens=since if attempt.job.run > 1 else None)
+    # The logits were finite until the run began, so another slot is spared all but the tokens just before that.
+    call = CheckLogits(run=attempt.job.run if attempt.job.run > 1 else None)
     return [*scrub(server), Step("check logits", call, "replay")]
 
 

@@ -23,8 +23,8 @@ def judge_restore(attempt: Attempt, reused: int, server: Server) -> None:
     before.was_useless = not has_paid
     if has_paid:
         caps.useless_restores = 0
-    elif pool.may_be_overfull(server):
-        pass  # it may have been purged since
+    elif pool.may_be_overfull(server) or (caps.shares_window_cells and attempt.had_company):
+        pass  # it may have been purged since, or have lost its padding
     elif match.reusable_tokens < match.snapshot.held_tokens:
         caps.memory = Checkpointed("to-checkpoints")  # it has a window that is longer than the probe
     else:

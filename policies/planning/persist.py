@@ -11,6 +11,7 @@ from policies.planning.rules import (
     Rule,
     make_reference,
     prefill,
+    save_exactly,
     scrub,
     stop_after_failure,
     wait_for_poll,
@@ -48,7 +49,7 @@ def quiet_delay(cache: SlotCache, server: Server) -> float | None:
         return None
     # Where a file must end at the cut, the slot is rewound, which gives up a reply that the next turn might reuse.
     reply_tokens = cache.held_tokens - conversation.prompt_tokens
-    loses_reply = conversation.reply_was_reused is not False and reply_tokens > max(MIN_GAIN_TOKENS, unsaved / 100)
+    loses_reply = conversation.reply_was_reused is not False and reply_tokens > MIN_GAIN_TOKENS
     if loses_reply and not server.caps.memory.restores_in_part:
         return None
     return max(_QUIET_S, _QUIET_SAVES * costs.save.seconds(cache.held_tokens, server.now))
@@ -60,7 +61,7 @@ def cuts_to_keep(job: Job, server: Server) -> list[int]:
     assert cuts is not None
     if server.caps.memory.restores_in_part:
         return [cuts.tail]
-    is_quick = save.seconds(cuts.last_user, server.now) < GUESS_S
+    is_quick = save.seconds(cuts.last_user, server.now) < GUESS_S and not server.caps.shares_window_cells
     return sorted({cuts.tail, cuts.next_user_turn, *[cuts.last_user] * is_quick}, reverse=True)
 
 
@@ -136,9 +137,9 @@ def _saving(cut: int, attempt: Attempt, cache: SlotCache, server: Server) -> Pla
     if not server.save_pays(end, end - server.covered(job.scope, job.tokens, cut)):
         return []
     save = Step(f"save {held if is_there else end}", Save(), Kind.CONVERSATION)
-    if is_there:
+    if is_there and not server.caps.shares_window_cells:
         return [save]
     if not server.may_reuse(cache, job.scope, job.tokens, end):
         return []
     rewind = Prefill(job.tokens, end, end - 1, logprobs=1, min_reuse=end - 1 - _REWIND_SLACK_TOKENS)
-    return [*prefill(rewind, "rewind", may_be_held=server.caps.may_abort_at_checkpoint), save]
+    return save_exactly(prefill(rewind, "rewind", may_be_held=server.caps.may_abort_at_checkpoint), save, server)

@@ -42,7 +42,7 @@ def _is_warm(job: Job, cache: SlotCache, server: Server) -> bool:
         return False
     # Without a pin, the server looks only at slots that hold a tenth of the prompt.
     will_be_found = job.request.can_be_pinned or new_tokens <= 3 * job.conversation.prompt_tokens
-    return will_be_found and new_tokens <= stops.chunk_tokens(job, server)
+    return will_be_found and new_tokens <= 2 * stops.chunk_tokens(job, server)
 
 
 def _may_lack_checkpoint(job: Job, cache: SlotCache, server: Server) -> bool:

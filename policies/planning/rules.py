@@ -8,7 +8,7 @@ from policies.cache import references
 from policies.cache.costs import MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Prompt
 from policies.calls import Erase, Failure, Prefill, Prefilled, Restore, Save
-from policies.prompts.tokens import Tokens, pack
+from policies.prompts.tokens import Tokens, has_picture, pack
 from policies.records import Reference, Snapshot
 from policies.state.jobs import Attempt, Phase, Step
 from policies.state.server import Server
@@ -71,6 +71,8 @@ def make_reference(attempt: Attempt, server: Server) -> Decision | None:
     if not server.caps.memory.restores_in_part and not (has_next and size == snapshot.held_tokens):
         return None
     tokens = job.tokens if has_next else snapshot.tokens + pack([FILLER])
+    if has_picture(tokens[: size + 1]):  # only the client can send it again
+        return None
     if not server.may_reuse(attempt.slot.cache, job.scope, tokens, size + 1):
         return None
     call = Prefill(tokens, size + 1, size, logprobs=references.LOGPROBS, is_for_client=job.depth == 0)
@@ -116,6 +118,12 @@ def prefill(call: Prefill, tag: object, *, may_be_held: bool) -> Plan:
         return [step]
     other: Tokens = call.tokens[: call.end - 1] + pack([int(call.tokens[call.end - 1] == 0)])
     return [replace(step, call=replace(call, tokens=other)), step]
+
+
+def save_exactly(plan: Plan, save: Step, server: Server) -> Plan:
+    """`plan` brings the slot to where the file must end."""
+    is_exclusive = server.caps.shares_window_cells
+    return [*plan[:-1], *(replace(step, is_exclusive=is_exclusive) for step in (*plan[-1:], save))]
 
 
 def was_refused(attempt: Attempt, kind: type) -> bool:

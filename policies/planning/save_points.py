@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.memory import NO_CHECKPOINTS
 from policies.calls import Save
+from policies.prompts.tokens import before_picture
 from policies.records import Kind, Snapshot
 from policies.state.jobs import Attempt
 from policies.state.server import Server
@@ -32,11 +33,16 @@ def save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
     job, costs, now = attempt.job, server.costs, server.now
     if not may_save(attempt) or not server.caps.uses_snapshots:
         return {}
-    assert job.tokens is not None and job.cut_points is not None
+    assert job.prompt is not None and job.tokens is not None and job.cut_points is not None
     candidates = (*_shared(attempt, server), *_own(attempt, server))
+    # A stop for a guess would hold up all who wait.
+    waiting = (other.conversation for other in server.queue if other.conversation is not None)
+    if job.prompt.fingerprint.is_raw or any(conversation.role is not Role.SIDE for conversation in waiting):
+        candidates = tuple(candidate for candidate in candidates if candidate[1] == _SURE)
     points: dict[int, Kind] = {}
     for wanted, uses, kind in sorted(candidates, key=lambda candidate: (candidate[0], -candidate[1])):
         position = min(wanted, job.cut_points.tail, len(job.tokens) - 2)  # a reference takes one more token
+        position = before_picture(job.tokens, position)
         # Before a long prefill has been timed, a slow machine looks like a costly call. A likely save goes ahead.
         is_doubtful = costs.seconds_per_prompt_token is None and costs.call_seconds < 2 * GUESS_S
         call_s = 0.0 if is_doubtful and uses >= _LIKELY else costs.call_seconds
@@ -68,9 +74,10 @@ def _own(attempt: Attempt, server: Server) -> Iterator[_Candidate]:
     if job.conversation.role is Role.SIDE:
         return
     is_first_turn, is_paced = job.conversation.turns == 0, server.others_are_generating(job)
+    is_alone = len(server.table.claims) == 1 and not server.queue
     if _cannot_return_to_tail(attempt, server):
         yield cuts.tail, _SURE, Kind.CONVERSATION
-    elif is_first_turn and len(server.table.claims) == 1 and not server.queue:
+    elif is_first_turn and is_alone and not job.prompt.fingerprint.has_history:
         yield cuts.tail, _UNLIKELY, Kind.CONVERSATION
     if is_paced and server.caps.memory.uses_checkpoints:  # the checkpoints of its chunks push out the older ones
         for cut in (cuts.last_user, cuts.next_user_turn):

@@ -10,7 +10,7 @@ from policies.cache.slot_cache import Ending, SlotCache
 from policies.calls import Prefill
 from policies.planning.rules import Plan, prefill
 from policies.prompts.fingerprint import CHECKPOINT_DISTANCE, CHECKPOINT_SPACING
-from policies.prompts.tokens import common_prefix
+from policies.prompts.tokens import after_picture, common_prefix
 from policies.state.jobs import Attempt, Job
 from policies.state.server import Server
 from policies.views import Role
@@ -39,7 +39,8 @@ def other_stops(attempt: Attempt, start: int, server: Server) -> Iterator[int]:
         yield cuts.last_user  # an edit of that message goes back to here
     if start < cuts.tail and not job.request.can_be_pinned and _may_lose_to_another_slot(attempt, server):
         yield cuts.tail
-    if start < cuts.tail and len(tokens) - start > (chunk := _safe_chunk_tokens(attempt, server)):
+    chunk = _safe_chunk_tokens(attempt, server)
+    if start < cuts.tail and len(tokens) - start > chunk * (1 if attempt.has_prefilled else 2):
         yield min(start + chunk, cuts.tail)
     if caps.distrusts_ram_cache and position >= MIN_GAIN_TOKENS and trust.longest_without_swap(position) < len(tokens):
         yield min(trust.longest_without_swap(position), max(cuts.tail, position + 1))
@@ -49,6 +50,7 @@ def prefill_to(end: int, attempt: Attempt, server: Server, *, is_saved: bool = F
     """Asks for the checkpoints that the client's own request would have left in that stretch."""
     job, memory, position = attempt.job, server.caps.memory, attempt.position
     assert job.tokens is not None and job.cut_points is not None
+    end = after_picture(job.tokens, end)
     cuts = [job.cut_points.preamble, job.cut_points.last_user]
     if memory == MARKED and job.cut_points.tail <= end + CHECKPOINT_DISTANCE:
         cuts.append(min(job.cut_points.tail, end))
@@ -88,7 +90,10 @@ def chunk_tokens(job: Job, server: Server) -> int:
 
     if server.others_are_generating(job) and (paced := at_least(ubatch, _PACED_SHARE)) < max(BATCH_TOKENS, ubatch + 1):
         return paced
-    return at_least(_UNPACED_CHUNK_TOKENS, _UNPACED_SHARE) if server.info.slot_count > 1 else whole
+    # A chunk lacks the checkpoints that the client's request leaves on its way, so it needs a reason.
+    others = (slot.cache.conversation for slot in server.table.slots)
+    expects_stream = any(c not in (None, job.conversation) and c and c.is_sure_to_return(server.now) for c in others)
+    return at_least(_UNPACED_CHUNK_TOKENS, _UNPACED_SHARE) if expects_stream and not costs.is_dear else whole
 
 
 def needs_tail_checkpoint(job: Job, server: Server) -> bool:

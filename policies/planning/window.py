@@ -23,7 +23,8 @@ def prove_padding(attempt: Attempt, server: Server) -> Decision | None:
     if (model := catalog.models[caps.namespace]).proven_window is None:
         results = [entry.result for entry in attempt.log if entry.step.tag == TAG]
         if not results:
-            return _trial(server)
+            caps.defers_proof = caps.is_awaited and bool(caps.pins_use_ram_cache)
+            return None if caps.defers_proof else _trial(server)
         match results:
             case [_, Transferred() as first, Prefilled() as cold, Transferred(), Prefilled() as warm] if (
                 warm.reused_tokens == first.tokens
@@ -49,10 +50,15 @@ def give_up(why: str, server: Server) -> None:
 
 def _trial(server: Server) -> Plan:
     """A prompt just longer than the window gets one more token: first as it was computed, then from its file."""
-    size, name = (server.caps.window_tokens or 0) + _BEYOND_WINDOW_TOKENS, server.location.scratch_name
+    window, name = server.caps.window_tokens or 0, server.location.scratch_name
+    size = window + _BEYOND_WINDOW_TOKENS
     tokens = pack(FILLER + position * 7 % 997 for position in range(size + 2))
     ask = Prefill(tokens, size + 2, size, logprobs=references.LOGPROBS)
-    before = (Prefill(tokens, size, is_cached=False), Save(name, is_scratch=True, pads_window=True), ask)
+    before = (
+        Prefill(tokens, size, is_cached=False),
+        Save(name, is_scratch=True, pads_window=window),
+        ask,
+    )
     first, second = (
         [Step("probe", c, TAG, is_experiment=True) for c in calls] for calls in (before, (Restore(name), ask))
     )

@@ -29,7 +29,6 @@ class Fingerprint:
     chars: int
     preamble_chars: int
     is_raw: bool = False
-    has_media: bool = False
 
     @property
     def preamble(self) -> tuple[int, int]:
@@ -71,13 +70,11 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
     if not isinstance(chat["messages"], list):
         raise TypeError("messages must be a list")
     hashes, roles, sizes = array("q"), [], []
-    has_media = False
     for message in chat["messages"]:
         text = message.get("content") or ""
         extra: object = None
         if not isinstance(text, str):
             media = [msgspec.json.encode(part) for part in text if "text" not in part and "refusal" not in part]
-            has_media |= bool(media)
             text, extra = text_of(text), tuple(media) or None
         thoughts = message.get("reasoning_content") or ""
         size = len(text) + len(thoughts) + 4 * CHARS_PER_TOKEN
@@ -103,7 +100,6 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
         last_user=len(roles) - 1 - roles[::-1].index("user") if "user" in roles else -1,
         chars=sum(sizes) + tool_chars,
         preamble_chars=sum(sizes[:system_count]) + tool_chars,
-        has_media=has_media,
     )
 
 

@@ -5,6 +5,7 @@ from string import ascii_uppercase, punctuation
 
 LEADING_RUN = 64
 LATER_RUN = 200
+REPLAYED_TOKENS = 32  # around the start of a run that a stream goes on with
 _SHORT_RUN = 4
 _LONGEST_TOKEN_CHARS = 32
 

@@ -1,4 +1,4 @@
-"""Token sequences."""
+"""Token sequences. A picture is a run of one negative number, as long as the tokens that it takes."""
 
 from array import array
 from collections.abc import Iterable
@@ -27,6 +27,23 @@ def common_prefix(a: _Sequence, b: _Sequence) -> int:
         else:
             limit, block = end, (end - same) // 2
     return same
+
+
+def has_picture(tokens: Tokens) -> bool:
+    return min(tokens, default=0) < 0
+
+
+def before_picture(tokens: Tokens, end: int) -> int:
+    """A prompt must end in text. This is the last such end up to `end`."""
+    while end > 0 and tokens[end - 1] < 0:
+        end -= 1
+    return end
+
+
+def after_picture(tokens: Tokens, end: int) -> int:
+    while end < len(tokens) and tokens[end - 1] < 0:
+        end += 1
+    return end
 
 
 def occurrences(needle: Tokens, haystack: Tokens) -> int:

@@ -10,8 +10,8 @@ from policies.cache.slot_cache import Ending, Persisted, Scope, SlotCache
 from policies.commands import JobStarted
 from policies.planning.persist import is_worth_persisting, quiet_delay
 from policies.planning.save_points import may_save
-from policies.planning.serve import may_land_anywhere
 from policies.planning.stops import pacing_would_cost_reuse
+from policies.planning.tiers import may_land_anywhere
 from policies.scheduling.placement import place
 from policies.state import pool
 from policies.state.jobs import Attempt, Goal, Job, Phase
@@ -21,6 +21,7 @@ from policies.views import Reason, Role
 
 MAX_OVERTAKEN = 2  # after being passed this often, a request holds back all behind it
 _MAX_ROUNDS_OF_WAITING = 4
+_PROOF_PAUSE_S = 2.0
 
 
 class Dispatcher:
@@ -46,6 +47,8 @@ class Dispatcher:
             job.waits_for = [other for other in job.waits_for if other.phase is not Phase.DONE]
             if not job.waits_for and (self._waits_for_own_state(job) or self._waits_for_sibling(job)):
                 continue
+            if len(free) - self._unplaced() == 1 and any(other.id < job.id for other in server.rendering):
+                break  # the last slot is for the one that came first
             if not job.waits_for:
                 self._try_to_start(job, free)
             if job.phase is Phase.PREPARING:
@@ -69,6 +72,8 @@ class Dispatcher:
         if server.jobs or self._table.claims or server.poisoned:
             return math.inf
         idle_from = max(slot.used_at for slot in self._table.slots)
+        if server.caps.defers_proof:
+            return self._prove_window(idle_from + _PROOF_PAUSE_S)
         delays = ((quiet_delay(slot.cache, server), slot) for slot in self._table.free_slots())
         due_at, slot_id = min(((idle_from + delay, s.id) for delay, s in delays if delay), default=(math.inf, 0))
         if due_at > server.now:
@@ -85,6 +90,20 @@ class Dispatcher:
             if saves and slot.cache.is_live and is_worth_persisting(slot.cache, Persisted.FULLY, self._server):
                 return bool(self._persist(slot, Persisted.FULLY))
         return False
+
+    def _prove_window(self, due_at: float) -> float:
+        """A conversation makes room by way of the RAM cache. If none can, the next cold request's slot is used."""
+        server, free = self._server, self._table.free_slots()
+        if due_at > server.now or not free:
+            return due_at if free else math.inf
+        slot = min(free, key=lambda slot: (slot.cache.is_live, slot.cache.held_tokens))
+        if slot.cache.is_live and slot.cache.persisted is Persisted.NO and server.fits_ram(slot.cache):
+            self._persist(slot, Persisted.NO, erases=True).keeps_in_ram = True
+            return math.inf
+        server.caps.is_awaited = server.caps.defers_proof = False
+        if slot.cache.is_known and not slot.cache.is_live:
+            self._background(Goal.CALIBRATE, slot)
+        return math.inf
 
     def _start_recovery(self) -> bool:
         """Whether all else must wait. In a shared pool it waits for all work, which could write NaN again."""

@@ -10,7 +10,7 @@ from policies.commands import Cancel, CloseServer, Count, Render, Send, ServerRe
 from policies.events import CallProgressed, Request
 from policies.planning import calibrate, check, inference, learning, persist, recover, rendering, serve
 from policies.planning.rules import Decision, RenderFirst, Rule, Wait, decide
-from policies.scheduling import polling, sending
+from policies.scheduling import exclusion, polling, sending
 from policies.scheduling.dispatch import Dispatcher
 from policies.scheduling.endings import Endings
 from policies.state import pool
@@ -198,7 +198,7 @@ class Runner:
         if job.phase is Phase.PREPARING and (is_unassigned or attempt.is_displaced):
             return attempt.is_displaced and self._decided(attempt, Verdict.DISPLACED)
         if attempt.plan:
-            return self._ask_to_send(attempt)
+            return exclusion.wait_for_turn(attempt, server) or self._ask_to_send(attempt)
         if job.phase is Phase.PREPARING and attempt.slot is not None and not server.caps.picks_slots:
             attempt.position = server.reusable(job, attempt.slot.cache)
         return self._decided(attempt, decide(_PLANNERS[job.goal, job.phase], attempt, server))
@@ -306,7 +306,8 @@ class Runner:
                 job.conversation.has_long_tail = job.cut_points.has_long_tail(len(job.tokens))
             server.rendering.remove(job)
             job.enter(Phase.QUEUED)
-            server.queue.append(job)
+            later = (i for i, other in enumerate(server.queue) if other.id > job.id and not other.attempts)
+            server.queue.insert(next(later, len(server.queue)), job)
             if len(server.queue) > self._endings.limits.max_queue:
                 self._dispatcher.dispatch()
                 if job.phase is Phase.QUEUED and len(server.queue) > self._endings.limits.max_queue:

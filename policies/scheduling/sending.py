@@ -54,7 +54,8 @@ def _finalised(call: Call, entry: Entry, attempt: Attempt, server: Server) -> Ca
         fixed, per_token = server.caps.state_bytes
         expected = int(fixed + per_token * slot.cache.held_tokens)
         name = catalog.reserve(server.location, expected, server.now) if slot.cache.is_sound else None
-        saving = name and Save(name, server.location.is_visible, pads_window=server.caps.pads_window)
+        window = server.caps.pads_window * (server.caps.window_tokens or 0)
+        saving = name and Save(name, server.location.is_visible, pads_window=window)
         return saving or Failed(Failure.BAD_FILE)
     elif isinstance(call, Restore) and call.name != server.location.scratch_name:
         if call.name not in catalog.snapshots:

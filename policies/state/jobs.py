@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-from policies.cache.slot_cache import Persisted, Prompt, Scope
+from policies.cache.slot_cache import Persisted, Prompt, Scope, SlotCache
 from policies.calls import Answered, Call, Checked, Failed, Failure, Forward, Prefill, Prefilled, Result
 from policies.conversations.misses import Before
 from policies.conversations.registry import Change, ChangeKind, Conversation
@@ -53,6 +53,7 @@ class Step:
     tag: object = None  # for rules to find it in the log
     slot: Slot | None = None  # the job moves there first
     is_experiment: bool = False  # it may reuse anything, and what it leaves is never reused
+    is_exclusive: bool = False  # see `scheduling.exclusion`
     lora: str | None = None  # if not the job's own
     learn: Callable[[Any], None] | None = None  # takes its result, if it succeeds
 
@@ -215,6 +216,11 @@ class Attempt(Claim):
 
     def find(self, tag: object) -> Entry | None:
         return next((entry for entry in reversed(self.log) if entry.step.tag == tag), None)
+
+    @property
+    def cache(self) -> SlotCache:
+        assert self.slot is not None
+        return self.slot.cache
 
     @property
     def last(self) -> Entry | None:

@@ -11,6 +11,7 @@ from policies.commands import Send
 from policies.events import Request
 from policies.prompts.fingerprint import text_of
 from policies.prompts.profiles import profile_for, read_hints
+from policies.prompts.repetition import REPLAYED_TOKENS
 from policies.prompts.tokens import Tokens, pack
 from policies.views import Verdict
 from proxy import headers
@@ -87,14 +88,15 @@ class Exchange(RoutedClient):
                 self._check_rendering(await connection.llama.count_tokens(dialect.count_route, self._incoming.fields))
         return bool(self._rendered[1])
 
-    async def tokens_to_replay(self, connection: Connection) -> Tokens:
+    async def tokens_to_replay(self, connection: Connection, run: int | None) -> Tokens:
         llama, tokens = connection.llama, await self._tokens(connection)
-        if self._incoming.dialect.name == "completion":
+        if not tokens and self._incoming.dialect.name == "completion":
             tokens = pack(await llama.tokenize(self._incoming.fields["prompt"]))
         if not tokens or self._relay is None:
             return pack()
-        tokens = tokens + pack(await llama.tokenize("".join(self._relay.pieces), add_special=False))
-        tokens = tokens[: connection.context_tokens - 3]
+        reply = "".join(self._relay.pieces[: run and run + 2])
+        tokens = (tokens + pack(await llama.tokenize(reply, add_special=False)))[: connection.context_tokens - 3]
+        tokens = pack(token for token in tokens[-REPLAYED_TOKENS:] if token >= 0) if run else tokens
         # A last token that breaks the run, since older builds abort on a prompt that the slot holds to its end.
         return tokens + pack([int(tokens[-1] == 0)])
 
@@ -110,7 +112,8 @@ class Exchange(RoutedClient):
         self._own_prefill.count(result.prefilled_tokens, result.seconds)
 
     def _request(self, upstreams: list[Upstream]) -> Request:
-        incoming, chat, prompt = self._incoming, self._chat, self._incoming.prompt
+        incoming, prompt = self._incoming, self._incoming.prompt
+        chat = self._chat if prompt and not prompt.fingerprint.is_raw else None
         needs_key = any(upstream.needs_key for upstream in upstreams)
         self.trace.owner = headers.key_digest(self._credentials) if needs_key else ""
         last = chat["messages"][-1].get("content") if chat and chat["messages"] else ""
@@ -118,7 +121,7 @@ class Exchange(RoutedClient):
             owner=self.trace.owner,
             model=self._fleet.model_key(upstreams[0], self.model),
             fingerprint=prompt.fingerprint if prompt else None,
-            source=chat,
+            source=self._chat,
             hints=read_hints(self._profile, incoming.request.headers, chat),
             task=text_of(last[-1:] if isinstance(last, list) else last),  # reminders come first, as parts of their own
             lora=incoming.lora,
@@ -177,7 +180,7 @@ class Exchange(RoutedClient):
         parts, connection = self.trace.job.divergence, self.connection
         if parts is not None and connection is not None and self._fleet.settings.show_prompt_text:
             with contextlib.suppress(ServerError):
-                texts = [await connection.llama.detokenize(part) for part in parts]
+                texts = [await connection.llama.detokenize([t for t in part if t >= 0]) for part in parts]
                 self.trace.divergence_text = dict(zip(("before", "was", "now"), texts, strict=True))
 
     def _own_headers(self) -> dict[str, str]:

@@ -56,6 +56,13 @@ class Malformed(Refused):
     """The reply is not shaped as llama-server's are."""
 
 
+class Unrenderable(Refused):
+    """The proxy cannot reproduce this prompt."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(400, orjson.dumps({"error": {"message": why}}))
+
+
 def typed(reply: object, kind: type[_Result]) -> _Result:
     try:
         return msgspec.convert(reply, kind)
@@ -182,14 +189,14 @@ class Llama:
 
     async def prefill(
         self,
-        tokens: Sequence[int],
+        prompt: object,
         slot: int | None,
         options: Json | None = None,
         on_progress: Callable[[int, int], None] | None = None,
     ) -> Prefilled:
-        """Leave exactly `tokens` in a slot. `on_progress` gets the tokens reused and the tokens held so far."""
+        """Leave exactly `prompt` in a slot. `on_progress` gets the tokens reused and the tokens held so far."""
         body = {
-            "prompt": list(tokens),
+            "prompt": prompt,
             "id_slot": -1 if slot is None else slot,
             "n_predict": 0,
             "cache_prompt": True,
@@ -217,11 +224,9 @@ class Llama:
             raise Unreachable(f"{self.url}: the reply to a prefill was cut short")
         return result
 
-    async def logits_are_finite(
-        self, prompt: Sequence[int] | str, slot: int | None, options: Json | None = None
-    ) -> bool:
+    async def logits_are_finite(self, prompt: object, slot: int | None, options: Json | None = None) -> bool:
         body = {
-            "prompt": prompt if isinstance(prompt, str) else list(prompt),
+            "prompt": prompt,
             "id_slot": -1 if slot is None else slot,
             "n_predict": 1,
             "n_probs": 1,

@@ -14,6 +14,7 @@ class Props(Struct):
     endpoint_slots: bool = True
     is_sleeping: bool = False
     modalities: dict[str, bool] | None = None
+    media_marker: str | None = None
     model_alias: str | None = None
     model_path: str | None = None
     chat_template: str | None = None

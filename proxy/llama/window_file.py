@@ -19,7 +19,7 @@ class UnknownFormat(Exception):
     pass
 
 
-def pad_window(path: Path) -> int:
+def pad_window(path: Path, window_tokens: int) -> int:
     """Rewrites only the window's section, which is the last. Returns the file's new size."""
     with path.open("r+b") as file:
         magic, version, words = _read(file, "<4sII")
@@ -36,7 +36,9 @@ def pad_window(path: Path) -> int:
         file.seek(start)
         section = bytearray(file.read())
         count_at = insertions[0][0] - start - 4
-        struct.pack_into("<I", section, count_at, struct.unpack_from("<I", section, count_at)[0] + 1)
+        if (count := struct.unpack_from("<I", section, count_at)[0]) != window_tokens:
+            raise UnknownFormat(f"its window has {count} cells, not {window_tokens}")
+        struct.pack_into("<I", section, count_at, count + 1)
         file.seek(done := start)
         for at, data in insertions:
             file.writelines((section[done - start : at - start], data))

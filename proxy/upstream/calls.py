@@ -58,12 +58,14 @@ class Caller:
         if isinstance(call, calls.Erase):
             return calls.Erased(await llama.erase(slot))
         if isinstance(call, calls.CheckLogits):
-            prompt = call.prompt or (self.client and await self.client.tokens_to_replay(self.connection))
-            prompt = prompt and prompt[-(call.last_tokens or 0) :]
-            return calls.Checked(not prompt or await llama.logits_are_finite(prompt, slot, self._options(call)))
+            prompt = call.prompt or (self.client and await self.client.tokens_to_replay(self.connection, call.run))
+            if not prompt:
+                return calls.Checked(is_finite=True)
+            sent = prompt if isinstance(prompt, str) else await self.connection.renderer.as_prompt(prompt, len(prompt))
+            return calls.Checked(await llama.logits_are_finite(sent, slot, self._options(call)))
         if isinstance(call, calls.Save) and call.is_scratch:
             saved = await llama.save(slot, call.name)
-            return await self._padded(call.name, saved) if call.pads_window else self._measured(call.name, saved)
+            return await self._padded(call, saved) if call.pads_window else self._measured(call.name, saved)
         return (
             await self._transfer(call, slot) if await self.connection.is_unchanged() else Failed(Failure.MODEL_CHANGED)
         )
@@ -89,7 +91,8 @@ class Caller:
             if client is not None:
                 client.prefill_progressed(reused, held)
 
-        result = await connection.llama.prefill(call.tokens[: call.end], self.command.slot, options, follow)
+        prompt = await connection.renderer.as_prompt(call.tokens, call.end)
+        result = await connection.llama.prefill(prompt, self.command.slot, options, follow)
         if client is not None:
             client.prefill_ended(result)
         return replace(result, checkpoints_at=tuple(sorted(marks)))
@@ -104,12 +107,13 @@ class Caller:
         result = await (llama.save if isinstance(call, calls.Save) else llama.restore)(slot, call.name)
         is_seen = is_indexed and self.store.is_whole(call.name, result.size_bytes)
         result = replace(result, wall_seconds=clock.now() - started_at, is_seen=is_seen)
-        return await self._padded(call.name, result) if isinstance(call, calls.Save) and call.pads_window else result
+        return await self._padded(call, result) if isinstance(call, calls.Save) and call.pads_window else result
 
-    async def _padded(self, name: str, saved: Transferred) -> Result:
+    async def _padded(self, call: calls.Save, saved: Transferred) -> Result:
         assert self.store.folder is not None
         try:
-            return replace(saved, size_bytes=await asyncio.to_thread(pad_window, self.store.folder / name))
+            size_bytes = await asyncio.to_thread(pad_window, self.store.folder / call.name, call.pads_window)
+            return replace(saved, size_bytes=size_bytes)
         except (OSError, UnknownFormat) as error:
             return Failed(Failure.BAD_FILE, str(error))
 

@@ -27,8 +27,8 @@ class Client(ABC):
     async def accepts_rendering(self, tokens: Tokens, connection: Connection) -> bool:
         return True
 
-    async def tokens_to_replay(self, connection: Connection) -> Tokens:
-        """Its prompt and its reply so far. Empty if the prompt cannot be reproduced."""
+    async def tokens_to_replay(self, connection: Connection, run: int | None) -> Tokens:
+        """Its prompt and its reply so far, or only what leads up to that run. Empty if it cannot be reproduced."""
         return pack()
 
     def clear_run(self, run: int) -> None:

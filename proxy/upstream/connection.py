@@ -26,7 +26,7 @@ class Connection:
         self.id = next(_ids)
         self.label = llama().url + (f" ({llama().model})" if llama().model else "")
         self.context_tokens = props.default_generation_settings.n_ctx if props.default_generation_settings else 0
-        self.renderer = Renderer(llama, tokenizer)
+        self.renderer = Renderer(llama, tokenizer, props.media_marker)
         self.unrenderable_routes: set[str] = set()
         self.is_settled = asyncio.Event()  # it is ready, or closed
         self.is_closed = False

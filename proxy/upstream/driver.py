@@ -72,9 +72,9 @@ class Driver:
                 return
             event = self._events[0]
 
-    async def connect(self, connection: Connection, info: events.ModelInfo, slots: tuple[events.Reading, ...]) -> None:
+    async def connect(self, connection: Connection, event: events.ServerConnected) -> None:
         self._connections[connection.id] = connection
-        self.tell(events.ServerConnected(connection.id, info, slots))
+        self.tell(event)
         await connection.is_settled.wait()
 
     def route(self, offer: events.RequestOffered, trace: Trace, client: Client) -> int:

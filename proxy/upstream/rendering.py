@@ -1,11 +1,15 @@
 """Turns a request into the tokens that the server will see, with the server's own template."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 
+import msgspec
+
 from policies.prompts.fingerprint import TEMPLATE_SWITCHES, CutPoints, Fingerprint, Json, text_of
-from policies.prompts.tokens import Tokens, common_prefix, occurrences
-from proxy.llama.client import Llama, Refused
+from policies.prompts.tokens import Tokens, before_picture, common_prefix, has_picture, occurrences, pack
+from proxy.llama.client import Llama, Refused, Unrenderable
+from proxy.upstream.pictures import Pictures
 from proxy.upstream.tokenizer import LocalTokenizer, PromptTokenizer
 
 _MARK = "\u2042"  # starts no real message, so a variant parts from the prompt right where it stands
@@ -17,28 +21,47 @@ _CONCURRENT_PROMPTS = 3
 
 
 class Renderer:
-    def __init__(self, llama: Callable[[], Llama], local: LocalTokenizer) -> None:
-        self._llama = llama
-        self.tokenizer = PromptTokenizer(llama, local)
+    def __init__(self, llama: Callable[[], Llama], local: LocalTokenizer, media_marker: str | None) -> None:
+        self._llama, self._pictures = llama, Pictures(llama, media_marker)
+        self.tokenizer = PromptTokenizer(llama, local, self._pictures)
+        self._encoded: deque[tuple[Tokens, int, bytes]] = deque(maxlen=_CONCURRENT_PROMPTS)  # the latest prefixes sent
         self._turnstile = asyncio.Semaphore(_CONCURRENT_PROMPTS)
         self._last_suffix: tuple[Json, str] | None = None
 
     async def render(self, chat: Json, fingerprint: Fingerprint | None = None) -> tuple[Tokens, CutPoints | None]:
         """The cut points need the fingerprint. Raises Refused for a prompt that the server will not render."""
         async with self._turnstile:
-            text = await self._llama().render(chat)
+            if "messages" not in chat:
+                ids = await self._llama().tokenize(chat["prompt"])
+                tokens = pack(ids if min(ids, default=0) >= 0 else ())
+                tail = max(0, len(tokens) - 1)
+                return tokens, CutPoints(0, 0, 0, 0, tail, tail)
+            text = await self._pictures.render(chat)
             suffix = await self._generation_suffix(chat)
             tokens = await self.tokenizer.tokenize(text)
             return tokens, await self._cut_points(
                 fingerprint, chat, text, tokens, suffix
             ) if fingerprint and tokens else None
 
+    async def as_prompt(self, tokens: Tokens, end: int) -> object:
+        """`tokens[:end]` as the server takes it. Of a prompt that goes in chunks, only the new part is encoded."""
+        earlier = (each for each in self._encoded if each[0] is tokens and each[1] <= end)
+        _, start, encoded = max(earlier, key=lambda each: each[1], default=(tokens, 0, b""))
+        if has_picture(new := tokens[start:end]):
+            text, prompt = await self._pictures.spell(tokens[:end])
+            if tokens[end - 1] < 0 or await self.tokenizer.tokenize(text, remember=False) != tokens[:end]:
+                raise Unrenderable("a prompt cannot end there")
+            return prompt
+        encoded = b",".join(filter(None, (encoded, msgspec.json.encode(new.tolist())[1:-1])))
+        self._encoded.append((tokens, end, encoded))
+        return msgspec.Raw(b"[%b]" % encoded)
+
     async def delimiter(self, tokens: Tokens, start: int, at: int, end: int) -> tuple[int, str] | None:
         """Text that matches `tokens[start:end]` once, at `at` or just before. The server puts a checkpoint there."""
         span = tokens[start:end]
         for before, after in ((0, 4), (0, 16), (1, 4), (3, 4), (4, 16), (12, 16), (28, 32)):
             piece = tokens[max(0, at - before) : min(at + after, end)]
-            if at - before >= start and piece and occurrences(piece, span) == 1:
+            if at - before >= start and piece and not has_picture(piece) and occurrences(piece, span) == 1:
                 text = await self._llama().detokenize(piece)
                 if await self._llama().tokenize(text, add_special=False) == piece.tolist():
                     return at - before, text
@@ -63,11 +86,11 @@ class Renderer:
             if chars >= len(text):
                 return len(tokens) - 1
             start = await self.tokenizer.tokenize(text[:chars], remember=False)
-            return max(0, common_prefix(start, tokens) - 1)
+            return before_picture(tokens, max(0, common_prefix(start, tokens) - 1))
 
         async def parting(variant: list[Json], otherwise: int) -> int:
             try:
-                return await position(common_prefix(text, await self._llama().render(chat | {"messages": variant})))
+                return await position(common_prefix(text, await self._pictures.render(chat | {"messages": variant})))
             except Refused:  # some templates insist on an order of roles
                 return otherwise
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from policies.prompts.tokens import Tokens, common_prefix, pack
 from proxy.llama.client import Llama
 from proxy.telemetry.logs import warn_once
+from proxy.upstream.pictures import Pictures
 
 if TYPE_CHECKING:
     from tokenizers import CompiledTokenizer
@@ -44,8 +45,8 @@ class LocalTokenizer:
 
 
 class PromptTokenizer:
-    def __init__(self, llama: Callable[[], Llama], local: LocalTokenizer) -> None:
-        self._llama = llama
+    def __init__(self, llama: Callable[[], Llama], local: LocalTokenizer, pictures: Pictures) -> None:
+        self._llama, self._pictures = llama, pictures
         self._local = local
         self._local_agrees: bool | None = None
         self._start: list[int] = []  # what the server puts before every prompt
@@ -70,7 +71,9 @@ class PromptTokenizer:
             await self._check_local(text)
         known, rest = self._split(text)
         compiled = self._local.compiled
-        if compiled is not None and self._local_agrees:
+        if self._pictures.are_in(rest):
+            tokens = known + await self._pictures.tokenize(rest, add_special=not known)
+        elif compiled is not None and self._local_agrees:
             new = await asyncio.to_thread(lambda: pack(compiled.encode_batch([rest], add_special_tokens=False)[0].ids))
             tokens = (known or pack(self._start)) + new
         else:

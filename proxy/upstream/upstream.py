@@ -10,7 +10,7 @@ from functools import partial
 from yarl import URL
 
 from policies.calls import HEALTH_PROMPT
-from policies.events import ServerLost
+from policies.events import ServerConnected, ServerLost
 from policies.flags.settings import ServerSettings
 from policies.views import Loss, LossKind
 from proxy import clock
@@ -279,7 +279,7 @@ class Upstream:
             readings, _ = await connection.read_slots()
         info = await connection.read_info(self.index, self._settings.ubatch, self._given_settings(model))
         self._connections[model] = connection
-        await self._driver.connect(connection, info, readings)
+        await self._driver.connect(connection, ServerConnected(connection.id, info, readings, model is not None))
         log.info("connected", upstream=connection.label, slots=len(readings), context=info.context_tokens)
         return connection
 

@@ -16,7 +16,7 @@ from tests.benchmarks.output import json_option, print_markdown, repeats_option,
 from tests.benchmarks.servers import server_command, threads_option
 from tests.rig.builds import BUILDS
 
-MODELS = ("dense", "hybrid")
+MODELS = ("dense", "hybrid", "swa")
 THINKING_TEMPLATE = Path(tests.rig.__file__).with_name("thinking.jinja")
 # The workload and the server's flags, on top of the recommended ones.
 CASES: dict[str, tuple[Workload, list[str]]] = {
@@ -24,7 +24,7 @@ CASES: dict[str, tuple[Workload, list[str]]] = {
     "divided-pool": (swarm(), ["-np", "4"]),
     "user-turns": (swarm(tools=False), []),
     "no-headers": (swarm(headers=False), []),
-    "small-pool": (swarm(), ["-c", "6144"]),  # a conversation takes 1,600 to 2,800 tokens
+    "small-pool": (swarm(), ["-c", "8192"]),  # a conversation takes 1,600 to 2,800 tokens
     "thinking-tags": (swarm(), ["--chat-template-file", str(THINKING_TEMPLATE)]),
 }
 

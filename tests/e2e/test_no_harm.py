@@ -1,8 +1,12 @@
 """Never more work than the server alone, whatever its flags."""
 
+import time
+
 import pytest
 
-from tests.rig.talk import Talk, talk, words
+from tests.rig.models import model_path
+from tests.rig.projector import picture, write_projector
+from tests.rig.talk import Talk, ask, talk, words
 
 pytestmark = pytest.mark.slow
 
@@ -72,3 +76,37 @@ def test_an_edit_is_left_to_cache_reuse(rig):
     del agent.messages[3:5]
     _, prefilled = agent.cost(proxy, server)
     assert prefilled < 20
+
+
+def echoing_session(front, server, first_message):
+    """The tokens waited for over four turns, with long replies, pauses and a title request."""
+    messages, waited = [{"role": "system", "content": words(600, "system")}], 0
+    options = {"max_tokens": 120, "temperature": 0, "ignore_eos": True, "grammar": 'root ::= "1" [ a-zA-Z]*'}
+    for turn in range(4):
+        messages.append({"role": "user", "content": words(60, turn) if turn else first_message})
+        before = server.prefilled()
+        messages.append({"role": "assistant", "content": ask(front, {"messages": messages} | options).text})
+        if turn == 1:
+            Talk("Generate a title.").say("task").send(front)
+        waited += server.prefilled() - before
+        time.sleep(1.5 * (front is not server))
+    return waited
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("hybrid", ""),
+        ("hybrid", "-np 1 -fa on -ctk q8_0 -ctv q8_0"),
+        ("hybrid", "-np 1 --mmproj {projector}"),
+        ("hybrid", "-np 1 --spec-type ngram-simple"),
+        ("dense", "-np 1 -md {draft} --spec-type draft-simple -td 1"),
+        ("swa", "-np 1"),
+    ],
+)
+def test_the_set_ups_that_people_run_wait_for_no_more(rig, model, flags):
+    first_message = [picture(1), {"type": "text", "text": "look"}] if "mmproj" in flags else "hello"
+    flags = flags.format(projector=write_projector(rig.folder / "mmproj.gguf"), draft=model_path("dense")).split()
+    alone, (behind, proxy) = rig.server(model, *flags), rig.pair(model, *flags)
+    assert echoing_session(proxy, behind, first_message) <= 1.02 * echoing_session(alone, alone, first_message)

@@ -4,9 +4,10 @@ import asyncio
 import time
 
 import pytest
+from aiohttp import web
 
 from tests.rig.models import model_path
-from tests.rig.talk import Stream, Talk, ask, assert_same_as_cold, eventually, talk, words
+from tests.rig.talk import CHAT, Stream, Talk, ask, assert_same_as_cold, eventually, talk, words
 from tests.rig.tap import Tap
 
 pytestmark = pytest.mark.slow
@@ -144,3 +145,57 @@ def test_a_growing_conversation_writes_little_and_the_budget_caps_even_that(rig)
     assert agent.say("more").send(proxy).timings["cache_n"] > answer.prompt_tokens - 100
     proxy.stop()
     assert max(path.stat().st_size for path in rig.slot_dir.glob("*.bin")) == largest
+
+
+def test_a_retry_after_a_500_finds_its_slot_intact(rig):
+    server = rig.server("hybrid", "-np", "1", *rig.recommended)
+
+    async def fail_to_parse(call):
+        if "chat" in call.target:
+            await asyncio.to_thread(server.post, call.target, call.body)
+            return web.json_response({"error": {"code": 500, "message": "Failed to parse input"}}, status=500)
+
+    with Tap(server) as tap:
+        proxy, agent = rig.proxy(tap, "--slot-dir", rig.slot_dir), talk("agent", 2000)
+        agent.send(proxy)
+        tap.hook = fail_to_parse
+        assert proxy.post(CHAT, agent.use_tool(words(300, "result")).body()).status_code == 500
+        tap.hook = None
+        assert agent.cost(proxy, server)[1] < (330 if rig.build == "b9864" else 10)
+
+
+def test_a_router_proves_a_window_in_a_pause_and_not_before_the_first_request(rig):
+    if rig.build == "b9222":
+        pytest.skip("its windows need no padding")
+    _, proxy = rig.router({"m": "swa"}, "-np", "1")
+    agent = talk("agent", 400, model="m")
+    first = agent.send(proxy)
+    assert proxy.metric("usher_tokens_prefilled_total") < first.prompt_tokens + 130
+    eventually(lambda: proxy.station()["traits"]["snapshots"])
+    assert agent.say("more").send(proxy).timings["prompt_n"] < 60
+
+
+def test_a_changed_reasoning_effort_does_not_cost_later_sessions_their_shared_prefix(rig):
+    server, proxy = rig.pair("dense")
+    agent = Talk(system := words(800, "system")).say("one")
+    agent.send(proxy)
+    agent.say("two").send(proxy, reasoning_effort="low")
+    assert proxy.station()["traits"]["rewind"] == "anywhere"
+    assert Talk(system[:-100]).say("three").cost(proxy, server)[1] < 50
+
+
+def test_a_full_disk_costs_no_more_than_having_no_snapshots(rig):
+    if rig.build == "b9222":
+        pytest.skip("a pinned request never swaps there")
+    small_files = ["sh", "-c", 'trap "" XFSZ; ulimit -f 1500; exec "$0" "$@"']
+    proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *small_files, *rig.server_command("dense", "-np", "1"))
+    assert all(answer.timings["cache_n"] > 600 for answer in take_turns(proxy, size=600)[2:])
+    assert proxy.metric("usher_transfers_total", action="save", result="failed") > 0
+
+
+def test_a_request_that_only_sounds_like_a_side_request_keeps_its_cache(rig):
+    server, proxy = rig.pair("dense", "-np", "1")
+    reader = Talk("").say(f"Summarize this: {words(900, 'document')}")
+    reader.send(proxy)
+    talk("other", 200).send(proxy)
+    assert reader.say("shorter").cost(proxy, server)[1] < 50

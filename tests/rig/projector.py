@@ -1,5 +1,6 @@
 """A tiny vision projector with random weights, so that a real server can be started with `--mmproj`."""
 
+import base64
 from pathlib import Path
 
 import gguf
@@ -43,3 +44,10 @@ def write_projector(path: Path) -> Path:
     rng = np.random.default_rng(0)
     write_model(path, out, {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}, f32="position_embd")
     return path
+
+
+def picture(seed):
+    """A part of a message."""
+    pixels = np.random.default_rng(seed).integers(0, 256, 8 * 8 * 3, np.uint8).tobytes()
+    data = base64.b64encode(b"P6 8 8 255\n" + pixels).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/x-portable-pixmap;base64,{data}"}}

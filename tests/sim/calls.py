@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from policies import calls, events
 from policies.calls import Answered, Failed, Failure
-from policies.prompts.repetition import LATER_RUN, LEADING_RUN
+from policies.prompts.repetition import LATER_RUN, LEADING_RUN, REPLAYED_TOKENS
 from policies.prompts.tokens import pack
 from tests.sim.server import OVERFLOW, Task
 
@@ -80,8 +80,9 @@ class Call:
 
     def _replayed(self):
         task = self.ask.task
-        tokens = (task.tokens + task.reply[: task.generated])[: self.server.setup.slot_context - 3] + pack([0])
-        return tokens[-(self.call.last_tokens or 0) :]
+        reply = task.reply[: self.call.run + 2 if self.call.run else task.generated]
+        tokens = (task.tokens + reply)[: self.server.setup.slot_context - 3]
+        return tokens[-REPLAYED_TOKENS if self.call.run else 0 :] + pack([0])
 
     def _acted(self, result):
         call, setup = self.call, self.server.setup

@@ -23,7 +23,7 @@ def test_one_cell_of_zeros_is_added_before_the_window(tmp_path, is_transposed):
     start = HEADER + cache(range(8), is_transposed)
     (path := tmp_path / "slot").write_bytes(start + cache([7, 5, 6], is_transposed))
     expected = start + cache([4, 7, 5, 6], is_transposed)
-    assert (pad_window(path), path.read_bytes()) == (len(expected), expected)
+    assert (pad_window(path, 3), path.read_bytes()) == (len(expected), expected)
 
 
 WHOLE = HEADER + cache(range(8), 0) + cache([5, 6, 7], 0)
@@ -38,11 +38,12 @@ WHOLE = HEADER + cache(range(8), 0) + cache([5, 6, 7], 0)
         WHOLE[:4] + b"\x05" + WHOLE[5:],
         HEADER + cache(range(8), 0) + cache([5, 7], 0),
         HEADER + cache(range(8), 0) * 2,
+        HEADER + cache(range(8), 0) + cache([6, 7], 0),
     ],
-    ids=["empty", "cut", "longer", "newer", "with-a-gap", "short"],
+    ids=["empty", "cut", "longer", "newer", "with-a-gap", "short", "first-cell-taken"],
 )
 def test_any_other_file_is_left_alone(tmp_path, data):
     (path := tmp_path / "slot").write_bytes(data)
     with pytest.raises(UnknownFormat):
-        pad_window(path)
+        pad_window(path, 3)
     assert path.read_bytes() == data

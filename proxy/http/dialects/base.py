@@ -17,7 +17,7 @@ COMMENT = b":\n\n"
 @dataclass(frozen=True, slots=True)
 class Prompt:
     fingerprint: Fingerprint
-    chat: Json | None = None  # None if it cannot be rendered into tokens
+    chat: Json | None = None  # or a raw `prompt`; None if it cannot be rendered into tokens
 
 
 @dataclass(slots=True)
@@ -71,8 +71,7 @@ class Dialect(ABC):
 
     def prompt(self, body: Json) -> Prompt | None:
         """None if the body holds several prompts. A malformed body raises TypeError, KeyError or AttributeError."""
-        fingerprint = chat_fingerprint(chat := self.chat_form(body))
-        return Prompt(fingerprint, None if fingerprint.has_media else chat)
+        return Prompt(chat_fingerprint(chat := self.chat_form(body)), chat)
 
     def chat_form(self, body: Json) -> Json:
         return body

@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 import re
+from typing import Any
 
 import msgspec
 
@@ -83,6 +84,17 @@ def _texts(content: str | list[Json]) -> list[str]:
     return [content] if isinstance(content, str) else [block["text"] for block in content if block["type"] == "text"]
 
 
+def _picture(block: Json) -> Json:
+    source = block["source"]
+    url = f"data:{source.get('media_type', 'image/jpeg')};base64,{source['data']}" if "data" in source else str(source)
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _parts(blocks: Any) -> list[Json]:
+    known = (block for block in blocks if block["type"] in ("text", "image"))
+    return [_picture(block) if block["type"] == "image" else {"type": "text", "text": block["text"]} for block in known]
+
+
 def _function(tool: Json) -> Json:
     parameters = tool.get("input_schema", {})
     return {"name": tool.get("name", ""), "description": tool.get("description", ""), "parameters": parameters}
@@ -101,7 +113,7 @@ def _chat_messages(role: str, content: str | list[Json]) -> list[Json]:
             case "text":
                 parts.append({"type": "text", "text": block["text"]})
             case "image":
-                parts.append({"type": "image", "source": block["source"]})
+                parts.append(_picture(block))
             case "thinking":
                 thoughts += block["thinking"]
             case "tool_use":
@@ -110,7 +122,7 @@ def _chat_messages(role: str, content: str | list[Json]) -> list[Json]:
             case "tool_result":
                 result = block.get("content") or ""
                 has_image = isinstance(result, list) and any(part["type"] == "image" for part in result)
-                text = result if has_image else "".join(_texts(result))
+                text = _parts(result) if has_image else "".join(_texts(result))
                 results.append({"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": text})
     if not (parts or calls or thoughts):
         return results

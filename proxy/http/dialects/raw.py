@@ -14,7 +14,9 @@ class Completion(Dialect):
         prompt = body["prompt"]
         if isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(item, int) for item in prompt):
             return None
-        return Prompt(raw_fingerprint(prompt if isinstance(prompt, str) else msgspec.json.encode(prompt).decode()))
+        fingerprint = raw_fingerprint(prompt if isinstance(prompt, str) else msgspec.json.encode(prompt).decode())
+        is_plain = isinstance(prompt, str) or (isinstance(prompt, list) and all(type(t) is int for t in prompt))
+        return Prompt(fingerprint, {"prompt": prompt} if is_plain and not body.get("return_progress") else None)
 
     async def count(self, llama: Llama, path: str, body: Json) -> int:
         prompt = body.get("prompt")

@@ -92,4 +92,10 @@ def _add_item(item: Json, messages: list[Json]) -> None:
 def _parts(content: str | list[Json]) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    return [{"type": "text", "text": part["text"]} if "text" in part else part for part in content]
+    return [_part(part) for part in content]
+
+
+def _part(part: Json) -> Json:
+    if "image_url" in part:
+        return {"type": "image_url", "image_url": {"url": part["image_url"]}}
+    return {"type": "text", "text": part["text"]} if "text" in part else part

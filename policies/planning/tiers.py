@@ -1,0 +1,138 @@
+"""Bringing a prompt's state into its slot, from the server's RAM cache or from a file."""
+
+from policies.cache import trust
+from policies.cache.catalog import Match
+from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
+from policies.cache.slot_cache import Ending, Persisted
+from policies.calls import Erase, Prefill, Restore
+from policies.planning import stops
+from policies.planning.rules import (
+    OVERWRITE,
+    Decision,
+    scrub,
+    was_refused,
+)
+from policies.prompts.tokens import after_picture, common_prefix
+from policies.state import pool
+from policies.state.jobs import Attempt, Job, Step
+from policies.state.server import Server
+from policies.views import Reason, Verdict
+
+_RESTORE_RETRIES = 2
+
+
+def may_land_anywhere(job: Job, has_slot: bool) -> bool:
+    return not has_slot or not job.request.can_be_pinned or job.request.width != 1
+
+
+def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
+    """The server looks there only if the slot holds something, and the prompt would keep under half of it."""
+    job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
+    if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
+        return None
+    if (entry := server.ram.take(conversation)) is None or not server.swap_pays(entry.held_tokens):
+        return None
+    shared = entry.held_tokens if job.extends else common_prefix(entry.tokens, job.tokens or entry.tokens)
+    if shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
+        return None
+
+    def expect_it(_: object = None) -> None:
+        assert entry is not None
+        server.replace(slot, entry)
+        attempt.position = server.reusable(job, entry)
+        attempt.swapped_tokens += entry.held_tokens
+
+    if not server.would_swap(slot.cache, job):
+        return [Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
+    expect_it()
+    return None
+
+
+def avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:
+    """A pin to an empty slot skips the RAM cache."""
+    job, slot, caps = attempt.job, attempt.slot, server.caps
+    if slot is None or attempt.log or attempt.swapped_tokens or not caps.has_ram_tier or not caps.can_save:
+        return None
+    cache, costs = slot.cache, server.costs
+    is_needless = cache.persisted is Persisted.FULLY or not server.swap_pays(cache.held_tokens)
+    pays = costs.swap.seconds(cache.held_tokens, server.now) >= costs.prefill_seconds(
+        attempt.position - MIN_GAIN_TOKENS
+    )
+    return [Step("scrub", Erase(), "scrub")] if is_needless and pays and server.would_swap(cache, job) else None
+
+
+def recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision | None:
+    """A restore does not purge idle slots as a prefill would, so after a refusal the file may be fine."""
+    last = attempt.last
+    if last is None or not isinstance(last.step.call, Restore) or not last.failure:
+        return None
+    refusals = sum(isinstance(e.step.call, Restore) and bool(e.failure) for e in attempt.job.entries_here())
+    if was_refused(attempt, Restore) and pool.may_be_overfull(server) and refusals <= _RESTORE_RETRIES:
+        server.caps.shares_pool = True
+        return Verdict.DISPLACED
+    server.tally("transfers", "restore", "failed")
+    server.catalog.drop(last.step.call.name)
+    return scrub(server)
+
+
+def restore(attempt: Attempt, server: Server) -> Decision | None:
+    job = attempt.job
+    assert job.tokens is not None and job.cut_points is not None and job.conversation is not None
+    failures = [entry.failure for entry in attempt.log if isinstance(entry.step.call, Restore)]
+    has_lost_padding = attempt.last is not None and attempt.last.step.tag == "secure" and attempt.last.failure
+    if (None in failures and not has_lost_padding) or len(failures) > _RESTORE_RETRIES:
+        return None
+    if may_keep_reply(attempt) and job.conversation.reply_was_reused:
+        return None
+    match = server.best_snapshot(job.scope, job.tokens, len(job.tokens) - 1)
+    if match is None or not _allows_restore(match, server):
+        return None
+    if not server.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - attempt.position, server.now):
+        return None
+    if _may_hold_more(match, attempt, server):
+        # Asking costs a batch at most, while a restore would destroy the slot's checkpoints.
+        end = min(stops.other_stops(attempt, match.reusable_tokens, server), default=job.cut_points.tail)
+        loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
+        least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
+        return stops.prefill_to(max(end, match.reusable_tokens), attempt, server, min_reuse=least)
+    is_wanted_in_ram, size = attempt.swapped_tokens and attempt.cache.prompt is None, match.reusable_tokens
+    is_fragile = server.caps.shares_window_cells and size + 1 < len(job.tokens)
+    load = Step(f"restore {size}", Restore(match.snapshot.name), match, is_exclusive=is_fragile)
+    # One more token leaves a checkpoint, which needs no padding.
+    call = Prefill(job.tokens, after_picture(job.tokens, size + 1), size, min_reuse=size, is_for_client=True)
+    secure = Step(f"prefill {call.end}", call, "secure", is_exclusive=True)
+    return [*scrub(server, erase_first=not is_wanted_in_ram), load, *[secure] * is_fragile]
+
+
+def may_keep_reply(attempt: Attempt) -> bool:
+    """If the new prompt repeats the previous reply, the slot is good up to that reply's end."""
+    job, cache = attempt.job, attempt.cache
+    assert job.tokens is not None
+    has_previous_turn = cache.ending is Ending.REPLY and cache.conversation is job.conversation and job.extends
+    return has_previous_turn and common_prefix(cache.known_tokens, job.tokens) == len(cache.known_tokens)
+
+
+def _may_hold_more(match: Match, attempt: Attempt, server: Server) -> bool:
+    """Its own slot may have checkpoints that the proxy does not know of, and enough to gain for a look."""
+    job, cache, costs = attempt.job, attempt.cache, server.costs
+    assert job.tokens is not None
+    if attempt.has_prefilled or server.caps.is_guarded or (attempt.reason is not Reason.WARM and cache.prompt is None):
+        return False
+    if not cache.is_known:  # as after an error, which may have left the whole prompt there
+        return True
+    known, rest = common_prefix(cache.known_tokens, job.tokens), len(job.tokens) - match.reusable_tokens
+    gain = rest if known == len(cache.known_tokens) else known - match.reusable_tokens
+    gain_s = costs.prefill_seconds(gain) + costs.restore.seconds(match.snapshot.held_tokens, server.now)
+    is_unsure = server.caps.memory.uses_checkpoints or cache.ending is not Ending.EXACT
+    return is_unsure and not cache.is_empty and 2 * gain_s > costs.prefill_seconds(min(BATCH_TOKENS, len(job.tokens)))
+
+
+def _allows_restore(match: Match, server: Server) -> bool:
+    caps, snapshot = server.caps, match.snapshot
+    if caps.distrusts_ram_cache and snapshot.held_tokens > trust.longest_without_swap(match.reusable_tokens):
+        return False
+    if not caps.may_lose_window or not trust.is_cut_to_window(snapshot, caps):
+        return True
+    # A file with only the last window must not meet a request that the server places by itself.
+    running = (attempt for attempt in server.serving() if attempt.verdict is None)
+    return not any(may_land_anywhere(attempt.job, attempt.slot is not None) for attempt in running)

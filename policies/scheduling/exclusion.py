@@ -1,0 +1,40 @@
+"""Keeps other slots' prefills out from between the two steps that save or restore a sliding window in a shared pool."""
+
+from policies.cache.costs import GUESS_S
+from policies.calls import Erase, Prefill, Save
+from policies.planning.rules import Wait
+from policies.state.jobs import Attempt
+from policies.state.server import Server
+
+
+def wait_for_turn(attempt: Attempt, server: Server) -> Wait | None:
+    """Before the next step of its plan is sent."""
+    step = attempt.plan[0]
+    if not server.caps.shares_window_cells or isinstance(step.call, Erase | Save) or _is_halfway(attempt):
+        return None
+    others = [other for other in server.table.claims if other is not attempt and other.verdict is None]
+    if any(map(_is_halfway, others)):
+        return Wait()
+    if not step.is_exclusive:
+        return Wait() if any(other.plan and other.plan[0].is_exclusive for other in others) else None
+    if any(other.call is not None and other.ticket is None for other in others):  # asked for, and about to be sent
+        return Wait(server.now + GUESS_S / 10)
+    until = max((_prefills_until(other, server) for other in others), default=0.0)
+    return Wait(until) if until > server.now else None
+
+
+def _is_halfway(attempt: Attempt) -> bool:
+    last, goes_on = attempt.last, bool(attempt.plan) and attempt.plan[0].is_exclusive
+    if attempt.call is not None and attempt.ticket is None:
+        return goes_on
+    return last is not None and last.step.is_exclusive and (last.result is None or goes_on)
+
+
+def _prefills_until(attempt: Attempt, server: Server) -> float:
+    """An estimate, since a reply that is not streamed does not show when it begins."""
+    last = attempt.last
+    if last is None or last.result is not None or attempt.has_first_token:
+        return 0.0
+    call, costs = last.step.call, server.costs
+    tokens = call.end - call.start if isinstance(call, Prefill) else attempt.job.size_tokens - attempt.position
+    return last.at + GUESS_S + 2 * (costs.call_seconds + costs.prefill_seconds(tokens))
