@@ -9,7 +9,7 @@ MIN_GAIN_TOKENS = 16  # below this, the calls around a transfer cost more than t
 _FORGET_TRANSFER_S = 900  # after this, a slow transfer is given another try
 _PAUSE_AFTER_FAILURE_S = 20
 _NOISE_S = 0.1  # one call's time can be off by this much on a busy machine
-_SHORT_PREFILL_TOKENS = range(32, 512)  # one batch, and too long to be computed as a reply's tokens are
+_SHORT_PREFILL_TOKENS = range(68, 512)  # too long to be computed as a reply's tokens are, even where it is split
 
 
 def _blend(old: float | None, new: float, weight: float = 0.3) -> float:

@@ -36,6 +36,7 @@ _OPTIONS = (
     _Option("--ctx-size -c", "LLAMA_ARG_CTX_SIZE"),
     _Option("--kv-unified-per-slot", "LLAMA_ARG_KV_UNIFIED_PER_SLOT"),
     _Option("--slot-prompt-similarity -sps"),
+    _Option("--sleep-idle-seconds"),
     _Option("--spec-type", "LLAMA_ARG_SPEC_TYPE"),
     _Option("--spec-default", "", ""),
     _Option("--spec-draft-model -md --model-draft", "LLAMA_ARG_SPEC_DRAFT_MODEL"),

@@ -36,7 +36,10 @@ def observe_swap(entry: Entry, attempt: Attempt, server: Server) -> None:
     """The server swaps before it starts a call. Beside other work, that wait may also be for a batch."""
     tokens, attempt.swapped_tokens = attempt.swapped_tokens, 0
     seconds = (entry.launched_at or entry.at) - entry.at
-    if tokens and seconds > attempt.had_company * (1 + 2 * server.costs.prefill_seconds(BATCH_TOKENS)):
+    doubt_s = attempt.had_company * (1 + 2 * server.costs.prefill_seconds(BATCH_TOKENS))
+    if isinstance(entry.result, Answered):  # it came whole, and the server's own times leave some of its work out
+        doubt_s += entry.result.reply_seconds or 0
+    if tokens and seconds > doubt_s:
         server.costs.swap.observe(tokens, seconds, server.now)
         server.tally("transfer_time", "swap", amount=seconds)
         if not server.swap_pays(tokens):

@@ -37,7 +37,8 @@ def save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
     candidates = (*_shared(attempt, server), *_own(attempt, server))
     # A stop for a guess would hold up all who wait.
     waiting = (other.conversation for other in server.queue if other.conversation is not None)
-    if job.prompt.fingerprint.is_raw or any(conversation.role is not Role.SIDE for conversation in waiting):
+    is_full = len(server.table.claims) == server.info.slot_count > 2
+    if job.prompt.fingerprint.is_raw or is_full or any(conversation.role is not Role.SIDE for conversation in waiting):
         candidates = tuple(candidate for candidate in candidates if candidate[1] == _SURE)
     points: dict[int, Kind] = {}
     for wanted, uses, kind in sorted(candidates, key=lambda candidate: (candidate[0], -candidate[1])):

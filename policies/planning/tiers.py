@@ -53,6 +53,8 @@ def avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:
     job, slot, caps = attempt.job, attempt.slot, server.caps
     if slot is None or attempt.log or attempt.swapped_tokens or not caps.has_ram_tier or not caps.can_save:
         return None
+    if attempt.reason is Reason.WARM and (job.tokens is None or may_keep_reply(attempt)):
+        return None
     cache, costs = slot.cache, server.costs
     is_needless = cache.persisted is Persisted.FULLY or not server.swap_pays(cache.held_tokens)
     pays = costs.swap.seconds(cache.held_tokens, server.now) >= costs.prefill_seconds(

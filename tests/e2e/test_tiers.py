@@ -151,9 +151,10 @@ def test_a_retry_after_a_500_finds_its_slot_intact(rig):
     server = rig.server("hybrid", "-np", "1", *rig.recommended)
 
     async def fail_to_parse(call):
-        if "chat" in call.target:
-            await asyncio.to_thread(server.post, call.target, call.body)
-            return web.json_response({"error": {"code": 500, "message": "Failed to parse input"}}, status=500)
+        if "chat" not in call.target:
+            return None
+        await asyncio.to_thread(server.post, call.target, call.body)
+        return web.json_response({"error": {"code": 500, "message": "Failed to parse input"}}, status=500)
 
     with Tap(server) as tap:
         proxy, agent = rig.proxy(tap, "--slot-dir", rig.slot_dir), talk("agent", 2000)

@@ -197,3 +197,14 @@ def test_a_budget_that_runs_out_during_calibration_skips_no_check(monkeypatch, m
 def test_a_slow_machine_saves_its_first_system_prompt():
     front = arms.usher(one_slot(replace(RIG["hybrid"], prefill=(350, 350))))
     assert any(step.startswith("save") for step in Agent(front, 150).step().job.steps)
+
+
+def test_slow_swaps_cost_a_warm_turn_nothing():
+    front = arms.usher(one_slot(DRAFTING))
+    front.servers[0].swap_delay_s = 60
+    agent = Agent(front, 300)
+    agent.chat = agent.chat.then(Message("user", text(20000)))
+    for each in (agent, Agent(front), agent):
+        each.step()
+    assert "cache swaps are slow" in front.log
+    assert agent.step().waited_tokens < 200
