@@ -87,9 +87,9 @@ class Engine:
 
     def _server_connected(self, event: events.ServerConnected) -> list[Runner]:
         server = Server(event.server, event.info, event.readings, self._catalog, self._jobs, self._out, self._now)
-        server.caps.is_awaited = event.is_awaited
+        server.caps.is_awaited, server.caps.without = event.is_awaited, self._endings.limits.without
         self._runners[server.id] = Runner(server, self._endings, self._tickets, self._ids)
-        self._runners[server.id].is_parting = self._is_stopping
+        server.is_parting = self._is_stopping
         return [self._runners[server.id]]
 
     def _server_lost(self, event: events.ServerLost) -> list[Runner]:
@@ -111,6 +111,7 @@ class Engine:
         request = event.request
         if (job := self._jobs.get(event.job)) is None:
             job = self._jobs[event.job] = Job(event.job, Goal.SERVE, Phase.ROUTING, request)
+            job.arrived_at = self._now
             job.show(Activity.QUEUE, self._now)
             if request.fingerprint is not None:
                 job.conversation, job.change = self._conversations.recognise(
@@ -125,8 +126,8 @@ class Engine:
 
     def _request_attached(self, event: events.RequestAttached) -> list[Runner]:
         job, runner = self._jobs[event.job], self._runners.get(event.server)
-        if runner is None or runner.server.loss is not None or runner.is_parting:
-            loss = _SHUTDOWN if runner and runner.is_parting else Loss(LossKind.DOWN, "lost llama-server")
+        if runner is None or runner.server.loss is not None or runner.server.is_parting:
+            loss = _SHUTDOWN if runner and runner.server.is_parting else Loss(LossKind.DOWN, "lost llama-server")
             return self._upstream_failed(events.UpstreamFailed(job.id, loss))
         server, request, conversation = runner.server, job.request, job.conversation
         job.enter(Phase.RENDERING)
@@ -142,6 +143,7 @@ class Engine:
             job.before = Before(conversation.prompt_tokens, conversation.server not in (None, server.id), lora_changed)
         if request.generates:
             server.observe_lora(job.scope.lora)
+        server.upstream, server.has_served = job.upstream, server.has_served or request.generates
         server.admit(job)
         server.rendering.append(job)
         return [runner]
@@ -198,7 +200,7 @@ class Engine:
     def _drain_ended(self, _: events.DrainEnded) -> list[Runner]:
         self._is_stopping = True
         for runner in self._runners.values():
-            runner.is_parting = True
+            runner.server.is_parting = True
             for job in [job for job in runner.server.jobs if job.goal is Goal.SERVE]:
                 runner.end(job, Verdict.LOST, _SHUTDOWN)
         return list(self._runners.values())

@@ -51,6 +51,8 @@ class Request:
     source: object = None  # what `Render` needs; None if the prompt cannot be rendered
     hints: Hints = Hints()  # noqa: RUF009
     task: str = ""  # the text of its last message
+    client: str = ""  # stands for the program that sent it
+    is_stream: bool = True
     lora: str = ""
     client_slot: int | None = None
     can_be_pinned: bool = True

@@ -40,12 +40,23 @@ class Cause(StrEnum):
     LORA_CHANGED = "lora-changed"
 
 
+class Feature(StrEnum):
+    """What `--without` can turn off."""
+
+    SNAPSHOTS = "snapshots"
+    PACING = "pacing"
+    COALESCING = "coalescing"
+    WORK_AHEAD = "work-ahead"
+    ALL = "all"
+
+
 class Activity(StrEnum):
     QUEUE = "queue"
     RESTORE = "restore"
     PREFILL = "prefill"
     SAVE = "save"
     GENERATE = "generate"
+    AHEAD = "ahead"
 
 
 class SlotState(StrEnum):
@@ -118,6 +129,8 @@ class JobView:
     first_token_at: float | None = None
     prompt_tokens: int = 0
     prefilled_tokens: int = 0
+    ahead_used_tokens: int = 0  # of those that were prefilled for it before it came
+    ahead_wasted_tokens: int = 0
     reply_tokens: int = 0
     prefill_seconds: float = 0.0
     miss: Miss | None = None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from policies.flags.settings import ServerSettings
 from policies.prompts.profiles import Profile
+from policies.views import Feature
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Settings:
     slot_dir_size: int
     write_budget: int
     profile: tuple[Profile, ...]
+    without: tuple[Feature, ...]
     keep_alive: float
     show_prompt_text: bool
     max_body_size: int

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from policies.cache.memory import Checkpointed, Memory
 from policies.events import ModelInfo
 from policies.flags.recommended import usual_flags
-from policies.views import Advice
+from policies.views import Advice, Feature
 
 _DEFAULT_SLOT_COUNT = 4  # what llama-server has, in one shared pool, when no -np is given
 _DEFAULT_RAM_MIB = 8192
@@ -35,6 +35,9 @@ class Capabilities:
     keeps_checkpoints: bool | None = None  # then it never rolls back into a window that is gone
     saves_whole_state: bool | None = None
     pins_use_ram_cache: bool | None = None
+    copies_to_ram: bool | None = None  # see `calls.COPY_TO_RAM`
+    sleeps_after_s: float = math.inf
+    without: tuple[Feature, ...] = ()
     mixes_adapters: bool = False  # its caches may hold state from several LoRA scales
     namespace: str | None = None  # stands for the weights, template, adapters and settings
     file_growth: tuple[float, float] = (0, 0)  # a snapshot's fixed bytes, and its bytes per token
@@ -57,6 +60,8 @@ class Capabilities:
                 caps.ram_bytes = math.inf if mib < 0 else mib * 2**20
             if given.is_set("--kv-unified-per-slot") and given.shares_pool(info.slot_count):
                 caps.pool_tokens = int(given.number("--ctx-size") or info.context_tokens * info.slot_count)
+            if (seconds := given.number("--sleep-idle-seconds") or 0) > 0:
+                caps.sleeps_after_s = seconds
             caps.picks_by_prefix = given.number("--slot-prompt-similarity") != 0
             caps.has_ram_cache = given.get("--cache-ram") != "0"
             caps.shares_pool = given.shares_pool(info.slot_count)
@@ -87,6 +92,8 @@ class Capabilities:
 
     @property
     def why_no_snapshots(self) -> str | None:
+        if Feature.SNAPSHOTS in self.without:
+            return "--without snapshots"
         if not self.can_save:
             return "the server cannot save slots"
         if self.clears_idle_slots:
@@ -113,7 +120,8 @@ class Capabilities:
     @property
     def needs_calibration(self) -> bool:
         needs_vetting = self.snapshots_may_work and not self.is_vetted and not self.defers_proof
-        return needs_vetting or (self.may_keep_whole_window and self.pins_use_ram_cache is None)
+        may_use_ram = self.may_keep_whole_window or (self.can_save and not self.clears_idle_slots)
+        return needs_vetting or (may_use_ram and self.pins_use_ram_cache is None)
 
     @property
     def may_keep_whole_window(self) -> bool:

@@ -92,6 +92,10 @@ class Costs:
     def prefill_seconds(self, tokens: int) -> float:
         return tokens * (self.seconds_per_prompt_token or 0.001)
 
+    def swap_seconds(self, tokens: int, now: float) -> float:
+        """Until one has been timed, a swap is taken to cost what a save does."""
+        return self.swap.seconds(tokens, now) or self.save.seconds(tokens, now)
+
     def restore_pays(self, size_tokens: int, gain_tokens: int, now: float, also_s: float = 0.0) -> bool:
         cost = also_s + self.restore.seconds(size_tokens, now)
         return gain_tokens >= MIN_GAIN_TOKENS and cost < self.prefill_seconds(gain_tokens)

@@ -1,11 +1,13 @@
 """What llama-server's own RAM cache is believed to hold. Unlike a file, it keeps checkpoints and draft state."""
 
+import itertools
 from dataclasses import replace
 
 from policies.cache.capabilities import Capabilities
 from policies.cache.slot_cache import Ending, SlotCache
 from policies.cache.tree import PrefixTree
 from policies.conversations.registry import Conversation
+from policies.views import Role
 
 _MAX_ENTRIES = 64
 _MAX_CHECKPOINTS, _CHECKPOINTS_A_TURN = 32, 3
@@ -18,7 +20,8 @@ class RamCache:
 
     def has_room_for(self, cache: SlotCache, leaving: Conversation | None) -> bool:
         """Without dropping a conversation that may return. The server stores before it loads the one `leaving`."""
-        wanted = (entry for owner, entry in self.entries.items() if owner is leaving or not owner.is_finished)
+        held = itertools.dropwhile(lambda each: each[0] is not leaving and each[0].is_finished, self.entries.items())
+        wanted = (entry for _, entry in held)
         return sum(map(self._size_bytes, (cache, *wanted))) <= self._caps.ram_bytes
 
     def put(self, cache: SlotCache, key: str) -> None:
@@ -32,6 +35,13 @@ class RamCache:
         entry = replace(cache, tokens=cache.known_tokens, ending=Ending.REPLY, is_sound=False, idle_during_launch=False)
         self.entries[cache.conversation] = entry
         self._tree.put(entry, key, entry.tokens)
+
+    def put_copy(self, cache: SlotCache) -> Conversation:
+        """Of a slot that goes on. Returns a finished stand-in for its conversation, under which it is listed."""
+        assert cache.conversation is not None
+        stand_in = replace(cache.conversation, role=Role.SIDE, is_running=False)
+        self.put(replace(cache, conversation=stand_in), "")
+        return stand_in
 
     def take(self, conversation: Conversation) -> SlotCache | None:
         self._tree.remove(entry := self.entries.pop(conversation, None))

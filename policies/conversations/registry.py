@@ -58,6 +58,8 @@ class Conversation:
     server: int | None = None  # the connection that last served it
     has_long_tail: bool = False  # its prompts end in more than a checkpoint's distance of tokens that history lacks
     reply_was_reused: bool | None = None
+    echo_differs: bool = False  # a reply that seemed to come back as it was sampled was not reused
+    needed_at: float = 0.0  # when one of its sub-agents was last seen
     tasks: tuple[int, ...] = ()  # hashes of its latest tool arguments
     keys: set[int] = field(default_factory=set)
 
@@ -68,7 +70,10 @@ class Conversation:
 
     def is_sure_to_return(self, now: float) -> bool:
         has_reason = self.awaits_tool_result or (self.turns > 1 and not self.is_finished)
-        return self.is_running or (has_reason and now - self.seen_at < _LIVE_S)
+        return self.is_running or (has_reason and self.is_expected(now))
+
+    def is_expected(self, now: float) -> bool:
+        return not self.is_finished and now - max(self.seen_at, self.needed_at) < _LIVE_S
 
 
 class Conversations:
@@ -112,6 +117,8 @@ class Conversations:
             conversation.fingerprint = fingerprint
             conversation.hint = hints.conversation or conversation.hint
         conversation.is_running, conversation.seen_at = True, now
+        if (parent := self._recent.get(conversation.parent_id or 0)) is not None:
+            parent.needed_at = now
         self._file(conversation, ())
         self._recent[conversation.id] = conversation
         self._recent.move_to_end(conversation.id)

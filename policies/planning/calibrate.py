@@ -12,7 +12,19 @@ import orjson
 
 from policies.cache import references, trust
 from policies.cache.memory import MARKED, NO_CHECKPOINTS, Checkpointed, Full, Memory
-from policies.calls import CacheLayout, Call, Erase, Erased, Failure, Prefill, Prefilled, Restore, Save, Transferred
+from policies.calls import (
+    COPY_TO_RAM,
+    CacheLayout,
+    Call,
+    Erase,
+    Erased,
+    Failure,
+    Prefill,
+    Prefilled,
+    Restore,
+    Save,
+    Transferred,
+)
 from policies.planning import window
 from policies.planning.rules import (
     FILLER,
@@ -49,7 +61,7 @@ def _give_up(attempt: Attempt, server: Server) -> Decision | None:
         last is None
         or not last.failure
         or isinstance(last.step.tag, tuple)
-        or last.step.tag in ("empty file", window.TAG)
+        or last.step.tag in ("empty file", "copy", window.TAG)
     ):
         return None
     if isinstance(last.step.call, Save) and server.caps.failed_save is None:
@@ -126,10 +138,19 @@ def _try_the_ram_cache(attempt: Attempt, server: Server) -> Decision | None:
     short = server.info.probe_tokens[-_SHORT_TOKENS - 1 :]  # the cache would not keep the start of a prompt that it has
 
     def note(result: Prefilled) -> None:
-        caps.pins_use_ram_cache = result.reused_tokens > 1
+        has_returned = result.reused_tokens > 1
+        if caps.can_save and caps.copies_to_ram is None:
+            caps.copies_to_ram, caps.pins_use_ram_cache = has_returned, has_returned or None
+        else:
+            caps.pins_use_ram_cache = has_returned
 
     first = _step(Prefill(short, _SHORT_TOKENS, is_cached=False), learn=lambda r: _note_batches(r, server))
-    return [first, _step(OVERWRITE), _step(Prefill(short, len(short)), learn=note)]
+    again = [_step(OVERWRITE), _step(Prefill(short, len(short)), learn=note)]
+    if caps.copies_to_ram is not None or not caps.can_save:
+        return [first, *again]
+    if attempt.find("copy") is None:  # which is refused, and so ends a plan
+        return [first, _step(COPY_TO_RAM, "copy")]
+    return [_step(Erase()), *again]
 
 
 def _try_another_slot(attempt: Attempt, server: Server) -> Decision | None:

@@ -5,6 +5,7 @@ from policies.cache.catalog import Match
 from policies.cache.costs import MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import (
+    COPY_TO_RAM,
     Answered,
     Checked,
     CheckLogits,
@@ -25,6 +26,7 @@ from policies.planning.rules import OVERWRITE
 from policies.prompts.tokens import Tokens, common_prefix
 from policies.records import Kind, Snapshot
 from policies.state import pool
+from policies.state.forecasts import Forecast
 from policies.state.jobs import Attempt, Entry, Goal
 from policies.state.server import Server
 from policies.state.slots import Slot
@@ -78,7 +80,10 @@ def observe_assignment(attempt: Attempt, server: Server) -> None:
 
 def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> None:
     job, result, cache, caps = attempt.job, entry.result, slot.cache, server.caps
-    if entry.step.is_experiment:
+    if call is COPY_TO_RAM and job.forecast is not None and entry.failure is Failure.REFUSED:
+        job.forecast.kept_as = server.ram.put_copy(cache)
+        server.costs.swap.observe(cache.held_tokens, server.now - entry.at, server.now)
+    elif entry.step.is_experiment:
         server.forget(slot, call.end)
         if call is OVERWRITE and not entry.failure:
             server.replace(slot, SlotCache(scope=job.scope, held_tokens=1, ending=Ending.REPLY))
@@ -88,6 +93,8 @@ def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, 
         )
         checkpoints += result.checkpoints_at[-1:] * caps.memory.marks_user_messages
         _observe_reuse(cache, call.tokens, result.reused_tokens, server)
+        if job.forecast is not None:
+            _observe_work_ahead(job.forecast, result, cache)
         cache.advance(call.tokens[: call.end], Ending.EXACT, call.end, result.reused_tokens, checkpoints)
         cache.scope, cache.prompt = job.scope, job.prompt
         cache.is_sound = bool(result.logprobs) and not result.has_nan
@@ -97,6 +104,12 @@ def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, 
         cache.scope, cache.prompt = job.scope, None
     else:
         server.forget(slot, call.end)
+
+
+def _observe_work_ahead(forecast: Forecast, result: Prefilled, cache: SlotCache) -> None:
+    if cache.ending is Ending.REPLY and result.reused_tokens >= cache.held_tokens:
+        forecast.conversation.reply_was_reused, forecast.conversation.echo_differs = True, False
+    forecast.end, cache.persisted = result.reused_tokens + result.prefilled_tokens, Persisted.NO
 
 
 def _observe_forward(entry: Entry, attempt: Attempt, server: Server) -> None:

@@ -45,14 +45,18 @@ def quiet_delay(cache: SlotCache, server: Server) -> float | None:
     assert cache.scope is not None
     saved = max(conversation.saved_tokens, server.covered(cache.scope, cache.known_tokens))
     unsaved = conversation.prompt_tokens - saved
-    if unsaved < max(_QUIET_MIN_TOKENS, (_GROWTH - 1) * saved) or cache.ending is not Ending.REPLY:
-        return None
-    # Where a file must end at the cut, the slot is rewound, which gives up a reply that the next turn might reuse.
-    reply_tokens = cache.held_tokens - conversation.prompt_tokens
-    loses_reply = conversation.reply_was_reused is not False and reply_tokens > MIN_GAIN_TOKENS
-    if loses_reply and not server.caps.memory.restores_in_part:
+    if unsaved < max(_QUIET_MIN_TOKENS, (_GROWTH - 1) * saved) or cache.ending is Ending.CUT_SHORT:
         return None
     return max(_QUIET_S, _QUIET_SAVES * costs.save.seconds(cache.held_tokens, server.now))
+
+
+def loses_reply(cache: SlotCache, server: Server) -> bool:
+    """Where a file must end at the cut, the slot is rewound, which gives up a reply that the next turn might reuse."""
+    conversation = cache.conversation
+    if conversation is None or cache.ending is not Ending.REPLY or server.caps.memory.restores_in_part:
+        return False
+    is_long = cache.held_tokens - conversation.prompt_tokens > MIN_GAIN_TOKENS
+    return is_long and conversation.reply_was_reused is not False
 
 
 def cuts_to_keep(job: Job, server: Server) -> list[int]:

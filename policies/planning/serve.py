@@ -130,7 +130,12 @@ def _save_or_prefill(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _forward(attempt: Attempt, server: Server) -> Plan:
-    return [Step("forward", Forward(holds_start=not attempt.job.ended(Verdict.FALSE_ALARM)))]
+    return [
+        Step(
+            "forward",
+            Forward(holds_start=not attempt.job.ended(Verdict.FALSE_ALARM), holds_all=attempt.job.can_be_held),
+        )
+    ]
 
 
 RULES: tuple[Rule, ...] = (

@@ -13,7 +13,7 @@ from policies.prompts.fingerprint import CHECKPOINT_DISTANCE, CHECKPOINT_SPACING
 from policies.prompts.tokens import after_picture, common_prefix
 from policies.state.jobs import Attempt, Job
 from policies.state.server import Server
-from policies.views import Role
+from policies.views import Feature, Role
 
 MANY_MESSAGES = 8  # from here on, a batch per user message is worth avoiding
 _UNPACED_CHUNK_TOKENS = 8192  # bounded, so that pacing can begin when a stream does
@@ -69,7 +69,7 @@ def coalescing_end(job: Job, start: int, server: Server) -> int:
     uncached = len(job.tokens) - start
     messages = len(job.prompt.fingerprint.messages) * uncached // len(job.tokens)
     messages = max(messages, job.change.new_messages if job.extends else 0)
-    if server.caps.splits_batches is False:
+    if server.caps.splits_batches is False or Feature.COALESCING in server.caps.without:
         return 0
     if messages < MANY_MESSAGES or not 2 * CHECKPOINT_SPACING < uncached < messages * server.info.ubatch:
         return 0
@@ -82,6 +82,8 @@ def coalescing_end(job: Job, start: int, server: Server) -> int:
 def chunk_tokens(job: Job, server: Server) -> int:
     """Long enough that the calls add only a small share to the prefill's time."""
     costs, ubatch, whole = server.costs, server.info.ubatch, server.info.context_tokens
+    if Feature.PACING in server.caps.without:
+        return whole
 
     def at_least(tokens: int, share: float) -> int:
         # Beyond one ubatch, a server that keeps checkpoints gives a chunk's last one a batch of its own.

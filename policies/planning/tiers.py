@@ -14,7 +14,7 @@ from policies.planning.rules import (
 )
 from policies.prompts.tokens import after_picture, common_prefix
 from policies.state import pool
-from policies.state.jobs import Attempt, Job, Step
+from policies.state.jobs import Attempt, Goal, Job, Step
 from policies.state.server import Server
 from policies.views import Reason, Verdict
 
@@ -30,10 +30,19 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
     job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
     if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
         return None
-    if (entry := server.ram.take(conversation)) is None or not server.swap_pays(entry.held_tokens):
+    forecast = server.forecasts.pending.get(conversation)
+    is_old = (
+        not job.goes_on and job.goal is Goal.SERVE and forecast is not None and forecast.kept_as in server.ram.entries
+    )
+    owner = forecast.kept_as if is_old and forecast and forecast.kept_as else conversation
+    if (entry := server.ram.entries.get(owner)) is None:
         return None
-    shared = entry.held_tokens if job.extends else common_prefix(entry.tokens, job.tokens or entry.tokens)
-    if shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
+    is_whole = job.extends and not is_old and (job.goal is Goal.SERVE or entry.prompt is job.prompt)
+    shared = entry.held_tokens if is_whole else common_prefix(entry.tokens, job.tokens or entry.tokens)
+    is_better = shared * 4 >= entry.held_tokens and shared >= attempt.position + MIN_GAIN_TOKENS
+    if not is_old or is_better:
+        server.ram.take(owner)
+    if not is_better or not server.swap_pays(entry.held_tokens):
         return None
 
     def expect_it(_: object = None) -> None:
@@ -42,8 +51,9 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
         attempt.position = server.reusable(job, entry)
         attempt.swapped_tokens += entry.held_tokens
 
-    if not server.would_swap(slot.cache, job):
-        return [Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
+    if is_old or not server.would_swap(slot.cache, job):
+        wrong_guess = [Step("scrub", Erase(), "scrub")] * is_old
+        return [*wrong_guess, Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
     expect_it()
     return None
 

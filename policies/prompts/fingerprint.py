@@ -53,6 +53,7 @@ class CutPoints:
     last_message: int
     next_user_turn: int  # what a further user message leaves unchanged; early if the template drops thoughts
     tail: int  # what a tool result leaves unchanged
+    repeats_reply: bool = False  # of a guessed prompt: its last reply is as long as it was when it was sampled
 
     def has_long_tail(self, prompt_tokens: int) -> bool:
         """The server's last checkpoint then lies beyond where the next turn parts from this prompt."""

@@ -32,6 +32,7 @@ class Hints:
     conversation: int | None = None
     parent: int | None = None
     is_side: bool = False
+    is_known_client: bool = False  # so `is_side` is more than a guess
 
 
 def parse_profile(data: bytes) -> Profile:
@@ -71,6 +72,7 @@ def read_hints(profile: Profile, headers: Mapping[str, str], chat: Json | None) 
         conversation=hash(own) if own else None,
         parent=hash(parent) if parent else None,
         is_side=marked or (chat is not None and _reads_like_side_request(profile, chat)),
+        is_known_client=profile.name != "other",
     )
 
 

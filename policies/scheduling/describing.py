@@ -42,6 +42,8 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
         first_token_at=first_token_at,
         prompt_tokens=size,
         prefilled_tokens=prefilled,
+        ahead_used_tokens=job.ahead_tokens[0],
+        ahead_wasted_tokens=job.ahead_tokens[1],
         reply_tokens=answer.reply_tokens if is_answered else 0,
         prefill_seconds=seconds,
         miss=miss,
@@ -75,7 +77,7 @@ def describe_server(server: Server) -> ServerView:
 
 def _state(slot: Slot) -> SlotState:
     if isinstance(slot.holder, Attempt):
-        return SlotState.BUSY if slot.holder.job.goal in (Goal.SERVE, Goal.CHECK) else SlotState.SAVING
+        return SlotState.BUSY if slot.holder.job.goal in (Goal.SERVE, Goal.CHECK, Goal.WARM) else SlotState.SAVING
     if slot.unsure_from is not None:
         return SlotState.UNSURE
     return SlotState.EMPTY if slot.cache.is_empty else SlotState.WARM if slot.cache.is_live else SlotState.SPARE

@@ -8,10 +8,11 @@ from policies.cache import trust
 from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending, Persisted, Scope, SlotCache
 from policies.commands import JobStarted
-from policies.planning.persist import is_worth_persisting, quiet_delay
+from policies.planning.persist import is_worth_persisting
 from policies.planning.save_points import may_save
 from policies.planning.stops import pacing_would_cost_reuse
 from policies.planning.tiers import may_land_anywhere
+from policies.scheduling import precedence
 from policies.scheduling.placement import place
 from policies.state import pool
 from policies.state.jobs import Attempt, Goal, Job, Phase
@@ -21,14 +22,13 @@ from policies.views import Reason, Role
 
 MAX_OVERTAKEN = 2  # after being passed this often, a request holds back all behind it
 _MAX_ROUNDS_OF_WAITING = 4
-_PROOF_PAUSE_S = 2.0
 
 
 class Dispatcher:
     def __init__(self, server: Server, ids: Iterator[int]) -> None:
         """`ids` are for background jobs."""
         self._server, self._table, self._ids = server, server.table, ids
-        self.wake_at = math.inf  # when a request stops waiting for its own slot
+        self.wake_at = math.inf  # when a request stops waiting for its own slot, or for its turn
 
     def dispatch(self) -> None:
         """Gives a slot to every job that can start now."""
@@ -44,10 +44,13 @@ class Dispatcher:
                 self._grant(job, None, Reason.SERVER)
             if len(free) <= self._unplaced() or any(each.request.changes_adapters for each in (job, *self._running())):
                 break
+            if (until := precedence.held_until(job, server)) > server.now:
+                self.wake_at = min(self.wake_at, until)
+                continue
             job.waits_for = [other for other in job.waits_for if other.phase is not Phase.DONE]
             if not job.waits_for and (self._waits_for_own_state(job) or self._waits_for_sibling(job)):
                 continue
-            if len(free) - self._unplaced() == 1 and any(other.id < job.id for other in server.rendering):
+            if len(free) - self._unplaced() == 1 and any(o.id < job.id and not o.is_minor for o in server.rendering):
                 break  # the last slot is for the one that came first
             if not job.waits_for:
                 self._try_to_start(job, free)
@@ -64,46 +67,7 @@ class Dispatcher:
         caps, empty = self._server.caps, [slot for slot in self._table.free_slots() if slot.cache.is_empty]
         is_harmless = caps.clears_idle_slots is False or len(empty) != len(self._table.slots) - 1
         if caps.needs_calibration and empty and is_harmless:
-            self._background(Goal.CALIBRATE, empty[0])
-
-    def use_quiet_time(self) -> float:
-        """While the server has nothing to do, saves a slot. Returns when to ask again."""
-        server = self._server
-        if server.jobs or self._table.claims or server.poisoned:
-            return math.inf
-        idle_from = max(slot.used_at for slot in self._table.slots)
-        if server.caps.defers_proof:
-            return self._prove_window(idle_from + _PROOF_PAUSE_S)
-        delays = ((quiet_delay(slot.cache, server), slot) for slot in self._table.free_slots())
-        due_at, slot_id = min(((idle_from + delay, s.id) for delay, s in delays if delay), default=(math.inf, 0))
-        if due_at > server.now:
-            return due_at
-        self._persist(self._table.slots[slot_id], Persisted.TAIL).is_awaited = False
-        return math.inf
-
-    def persist_for_shutdown(self) -> bool:
-        """The next slot to save, most recently used first, or to erase since nobody will guard it. False if none."""
-        saves = self._server.catalog.is_persistent and self._server.location.is_visible
-        for slot in sorted(self._table.free_slots(), key=lambda slot: -slot.used_at):
-            if slot.cache.window_floor and slot.cache.persisted is not Persisted.FULLY:
-                return bool(self._vacate(slot))
-            if saves and slot.cache.is_live and is_worth_persisting(slot.cache, Persisted.FULLY, self._server):
-                return bool(self._persist(slot, Persisted.FULLY))
-        return False
-
-    def _prove_window(self, due_at: float) -> float:
-        """A conversation makes room by way of the RAM cache. If none can, the next cold request's slot is used."""
-        server, free = self._server, self._table.free_slots()
-        if due_at > server.now or not free:
-            return due_at if free else math.inf
-        slot = min(free, key=lambda slot: (slot.cache.is_live, slot.cache.held_tokens))
-        if slot.cache.is_live and slot.cache.persisted is Persisted.NO and server.fits_ram(slot.cache):
-            self._persist(slot, Persisted.NO, erases=True).keeps_in_ram = True
-            return math.inf
-        server.caps.is_awaited = server.caps.defers_proof = False
-        if slot.cache.is_known and not slot.cache.is_live:
-            self._background(Goal.CALIBRATE, slot)
-        return math.inf
+            self.begin(self.new_job(Goal.CALIBRATE), empty[0])
 
     def _start_recovery(self) -> bool:
         """Whether all else must wait. In a shared pool it waits for all work, which could write NaN again."""
@@ -112,7 +76,7 @@ class Dispatcher:
         if is_shared:
             ready = ready[:1] if not table.claims and len(table.free_slots()) == len(table.slots) else []
         for slot in ready:
-            self._background(Goal.RECOVER, slot)
+            self.begin(self.new_job(Goal.RECOVER), slot)
         return is_shared
 
     def _try_to_start(self, job: Job, free: list[Slot]) -> None:
@@ -128,7 +92,7 @@ class Dispatcher:
         placement = place(job, free, server)
         hazards = self._hazards(job, placement.slot) if may_land_anywhere(job, placement.slot is not None) else []
         job.waits_for = self._calibration_before(job, placement.slot)
-        job.waits_for = job.waits_for or [self._vacate(slot) for slot in hazards if slot.is_free]
+        job.waits_for = job.waits_for or [self.vacate(slot) for slot in hazards if slot.is_free]
         if not job.waits_for and not hazards and len(job.awaited) < _MAX_ROUNDS_OF_WAITING:
             job.waits_for = self._saves_before(job, placement.slot)
         if job.waits_for:
@@ -156,7 +120,7 @@ class Dispatcher:
         if not caps.may_keep_whole_window and not (is_cold and job.request.client_slot is None):
             return []
         running = [other for other in self._running() if other.goal is Goal.CALIBRATE]
-        return running or [self._background(Goal.CALIBRATE, target)]
+        return running or [self.begin(self.new_job(Goal.CALIBRATE), target)]
 
     def _saves_before(self, job: Job, target: Slot | None) -> list[Job]:
         server = self._server
@@ -170,9 +134,9 @@ class Dispatcher:
             if target is server.slot_of(job.conversation):
                 must_save = server.others_are_generating(job) and pacing_would_cost_reuse(job, target.cache, server)
             if must_save and is_worth_persisting(target.cache, Persisted.FULLY, server):
-                return [self._persist(target, Persisted.FULLY)]
+                return [self.persist(target, Persisted.FULLY)]
             if (donor := self._donor(job, target)) is not None:
-                return [self._persist(donor, Persisted.TAIL)]
+                return [self.persist(donor, Persisted.TAIL)]
         return list(filter(None, map(self._make_room, pool.slots_at_risk(job, target, server))))
 
     def _make_room(self, slot: Slot) -> Job | None:
@@ -180,13 +144,13 @@ class Dispatcher:
             return slot.holder.job
         server, cache, erases = self._server, slot.cache, bool(self._server.caps.shares_pool)
         if erases and slot.is_free and server.fits_ram(cache) and _may_return(cache, server):
-            job = self._persist(slot, Persisted.NO, erases=True)
+            job = self.persist(slot, Persisted.NO, erases=True)
             job.keeps_in_ram = True
             return job
         depth = Persisted.FULLY if erases else Persisted.TAIL
         saves = _may_return(cache, server) and is_worth_persisting(cache, depth, server)
         is_needed = slot.is_free and (saves or erases)
-        return self._persist(slot, depth if saves else Persisted.NO, erases=erases) if is_needed else None
+        return self.persist(slot, depth if saves else Persisted.NO, erases=erases) if is_needed else None
 
     def _donor(self, job: Job, target: Slot) -> Slot | None:
         """An idle slot that holds more of this prompt than any snapshot does."""
@@ -258,24 +222,24 @@ class Dispatcher:
             pool.observe_crowding(server)
             attempt.position = server.reusable(job, slot.cache)
 
-    def _vacate(self, slot: Slot) -> Job:
+    def vacate(self, slot: Slot) -> Job:
         saves = slot.cache.is_live and is_worth_persisting(slot.cache, Persisted.FULLY, self._server)
-        return self._persist(slot, Persisted.FULLY if saves else Persisted.NO, erases=True)
+        return self.persist(slot, Persisted.FULLY if saves else Persisted.NO, erases=True)
 
-    def _persist(self, slot: Slot, depth: Persisted, *, erases: bool = False) -> Job:
+    def persist(self, slot: Slot, depth: Persisted, *, erases: bool = False) -> Job:
         cache = slot.cache
         job = Job(next(self._ids), Goal.PERSIST, Phase.QUEUED, scope=cache.scope or Scope(), depth=depth, erases=erases)
         job.conversation, job.prompt, job.is_awaited = cache.conversation, cache.prompt if depth else None, True
-        return self._begin(job, slot)
+        return self.begin(job, slot)
 
-    def _background(self, goal: Goal, slot: Slot) -> Job:
-        return self._begin(Job(next(self._ids), goal, Phase.QUEUED), slot)
+    def new_job(self, goal: Goal) -> Job:
+        return Job(next(self._ids), goal, Phase.QUEUED)
 
-    def _begin(self, job: Job, slot: Slot) -> Job:
+    def begin(self, job: Job, slot: Slot, reason: Reason = Reason.SPARE) -> Job:
         job.server = self._server.id
         self._server.admit(job)
         self._server.out.append(JobStarted(job.id, self._server.id))
-        self._grant(job, slot, Reason.SPARE)
+        self._grant(job, slot, reason)
         return job
 
     def _running(self) -> Iterator[Job]:
@@ -287,7 +251,11 @@ class Dispatcher:
 
     def _is_wanted_warm(self, slot: Slot) -> bool:
         owner = slot.cache.conversation
-        return owner is not None and owner.is_running and any(job.conversation is owner for job in self._server.queue)
+        return (
+            owner is not None
+            and owner.is_running
+            and any(job.conversation is owner and not job.is_minor for job in self._server.queue)
+        )
 
     def _unplaced(self) -> int:
         """Slots that the server is about to pick."""

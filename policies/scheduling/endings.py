@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from policies.calls import Answered
 from policies.commands import ClearRun, Command, Finish, Tally
-from policies.conversations.registry import Conversations
+from policies.conversations.registry import ChangeKind, Conversations
 from policies.scheduling.describing import describe_job
 from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.server import Server
-from policies.views import Activity, Loss, LossKind, Verdict
+from policies.views import Activity, Feature, Loss, LossKind, Role, Verdict
 
 _MIN_TASK_CHARS = 16
 # How often a request is tried again after each verdict, and the cause in the metrics.
@@ -26,6 +27,7 @@ class Limits:
     stall_timeout_s: float = 600
     snapshot_bytes: int = 20 * 2**30
     write_bytes: int = 100 * 2**30  # in a day
+    without: tuple[Feature, ...] = ()
 
 
 class Endings:
@@ -45,6 +47,8 @@ class Endings:
         job.counted_tokens = job.counted_tokens or None
         job.conversation.prompt_tokens, job.conversation.sent = job.size_tokens, job.prompt.fingerprint
         server.ram.take(job.conversation)
+        if job.conversation.role is not Role.SIDE:
+            _forecast(attempt, answer, server)
 
     def conclude(self, job: Job, verdict: Verdict, loss: Loss | None, server: Server | None, now: float = 0.0) -> None:
         now = server.now if server else now
@@ -102,3 +106,20 @@ class Endings:
             conversation.awaits_tool_result = answer.tool_arguments is not None
             tasks = (text for text in answer.tool_arguments or () if len(text) >= _MIN_TASK_CHARS)
             self._conversations.note_tool_arguments(conversation, tasks)
+
+
+def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
+    """Judges the guess at this request, and notes the one at the next."""
+    job, forecasts = attempt.job, server.forecasts
+    assert job.conversation is not None and job.prompt is not None
+    prefilled = sum(entry.prefilled_tokens for entry in job.entries_here())
+    reused = job.size_tokens - prefilled if answer.reused_tokens is not None else attempt.position
+    last_message = job.prompt.fingerprint.system_count + len(job.prompt.fingerprint.messages) - 1
+    edits_last = job.change.kind is ChangeKind.EDITED and job.change.message == last_message
+    goes_back = edits_last or (job.extends and not job.goes_on and len(job.attempts) == 1)
+    used, wasted = job.ahead_tokens = forecasts.settle(job.conversation, reused, goes_back=goes_back)
+    if answer.next_source is not None and job.prompt.source is not None and job.request.width == 1 and not job.is_minor:
+        wasted += forecasts.add(job.conversation, job.request.client, job.scope, job.prompt, answer.next_source)
+    for result, tokens in (("used", used), ("wasted", wasted)):
+        if tokens:
+            server.tally("ahead_tokens", result, amount=tokens)

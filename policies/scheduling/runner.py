@@ -8,11 +8,12 @@ from policies.cache.slot_cache import Prompt
 from policies.calls import Answered, Erase, Failed, Failure, Forward, Prefilled, Restore, Result, Save
 from policies.commands import Cancel, CloseServer, Count, Render, Send, ServerReady
 from policies.events import CallProgressed, Request
-from policies.planning import calibrate, check, inference, learning, persist, recover, rendering, serve
+from policies.planning import ahead, calibrate, check, inference, learning, persist, recover, rendering, serve
 from policies.planning.rules import Decision, RenderFirst, Rule, Wait, decide
-from policies.scheduling import exclusion, polling, sending
+from policies.scheduling import exclusion, polling, precedence, sending
 from policies.scheduling.dispatch import Dispatcher
 from policies.scheduling.endings import Endings
+from policies.scheduling.idle import IdleWork
 from policies.state import pool
 from policies.state.jobs import Attempt, Entry, Goal, Job, Phase
 from policies.state.server import Server
@@ -24,6 +25,7 @@ _PLANNERS: dict[tuple[Goal, Phase], tuple[Rule, ...]] = {
     (Goal.SERVE, Phase.CHECKING): check.AFTER_REPLY,
     (Goal.CHECK, Phase.PREPARING): check.DURING_REPLY,
     (Goal.PERSIST, Phase.PREPARING): persist.RULES,
+    (Goal.WARM, Phase.PREPARING): ahead.RULES,
     (Goal.CALIBRATE, Phase.PREPARING): calibrate.RULES,
     (Goal.RECOVER, Phase.PREPARING): recover.RULES,
 }
@@ -36,9 +38,10 @@ class Runner:
     ) -> None:
         self.server, self._table, self._endings, self._tickets, self._ids = server, server.table, endings, tickets, ids
         self._dispatcher = Dispatcher(server, (-number for number in ids))
+        self._idle_work = IdleWork(server, self._dispatcher)
         self.being_rendered: set[Prompt] = set()
         self.wake_at = math.inf
-        self.is_ready = self.is_parting = self.has_parted = False
+        self.is_ready = self.has_parted = False
         self._advice: set[str] = set()
         self._dispatcher.calibrate_at_start()
 
@@ -118,7 +121,7 @@ class Runner:
         if not call.has_started:
             server.vain_polls = 0
         self._table.call_started(attempt)
-        self._count_prefill(entry, event.prefilled_tokens)
+        self._count_prefill(entry, attempt, event.prefilled_tokens)
         if event.reply_tokens and not entry.reply_tokens:
             attempt.job.show(Activity.GENERATE, server.now)
         entry.reply_tokens, entry.is_varied = event.reply_tokens, event.is_varied
@@ -192,7 +195,14 @@ class Runner:
             if is_suspect and attempt.verdict is None and check.ran_beside_fault(attempt, server):
                 self.end(job, Verdict.NON_FINITE)
                 return True
-            return False
+            stops = (
+                ahead.stop_long_call(attempt, server)
+                if job.goal is Goal.WARM
+                else precedence.must_give_way(attempt, server)
+            )
+            if stops is True:
+                self.end(job, Verdict.LEFT if job.goal is Goal.WARM else Verdict.DISPLACED)
+            return stops
         if attempt.verdict is not None:
             return not is_unassigned
         if job.phase is Phase.PREPARING and (is_unassigned or attempt.is_displaced):
@@ -278,6 +288,8 @@ class Runner:
             slot.abandoned_tokens = pool.most_tokens(attempt, server)
         if slot is not None and job.goal is Goal.PERSIST and attempt.verdict is not Verdict.DISPLACED:
             persist.note_done(job, slot.cache)
+        if job.goal is Goal.WARM:
+            ahead.note_progress(attempt, server)
         if job.goal is Goal.RECOVER:
             server.poisoned = {
                 s: n for s, n in server.poisoned.items() if not server.caps.may_mix_slots and s is not slot
@@ -316,10 +328,12 @@ class Runner:
     def _start_background_job(self, waits: list[Wait]) -> bool:
         if self._table.claims:
             return False
-        if self.is_parting:
-            self.has_parted = not self._dispatcher.persist_for_shutdown()
+        if self.server.is_parting:
+            self.has_parted = not self._idle_work.persist_for_shutdown()
+        elif isinstance(wanted := self._idle_work.start_next(), RenderFirst):
+            self._render(wanted, None)
         else:
-            waits.append(Wait(self._dispatcher.use_quiet_time()))
+            waits.append(Wait(wanted))
         return bool(self._table.claims)
 
     def _count_what_may_fit(self) -> None:
@@ -336,11 +350,11 @@ class Runner:
                 job.counted_tokens = 0
                 server.out.append(Count(self._ticket(job), server.id, job.id))
 
-    def _render(self, wanted: RenderFirst, job: Job) -> None:
+    def _render(self, wanted: RenderFirst, job: Job | None) -> None:
         prompt = wanted.prompt
         if prompt not in self.being_rendered:
             self.being_rendered.add(prompt)
-            owner = job.id if prompt is job.prompt and job.goal is Goal.SERVE else None
+            owner = job.id if job and prompt is job.prompt and job.goal is Goal.SERVE else None
             command = Render(
                 self._ticket(prompt), self.server.id, prompt.source, prompt.fingerprint, wanted.with_cut_points, owner
             )
@@ -366,10 +380,11 @@ class Runner:
                 attempt.job.show(Activity.GENERATE, started_at)
         self.call_progressed(attempt, progress, busy_s)
 
-    def _count_prefill(self, entry: Entry, total: int) -> None:
-        if total > entry.prefilled_tokens:
-            self.server.tally("tokens_prefilled", amount=total - entry.prefilled_tokens)
+    def _count_prefill(self, entry: Entry, attempt: Attempt, total: int) -> None:
+        if (new := total - entry.prefilled_tokens) > 0:
+            self.server.tally("tokens_prefilled", amount=new)
             entry.prefilled_tokens = total
+            ahead.count(entry, attempt, new, self.server)
 
     def _report(self) -> None:
         server = self.server

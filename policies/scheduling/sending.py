@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from policies.calls import Call, CheckLogits, Failed, Failure, Forward, Prefill, Restore, Save
-from policies.state.jobs import Attempt, Entry, Step
+from policies.state.jobs import Attempt, Entry, Goal, Step
 from policies.state.server import Server
 from policies.state.slots import CallState
 from policies.views import Activity
@@ -32,7 +32,9 @@ def open_entry(step: Step, attempt: Attempt, server: Server) -> Entry:
     attempt.log.append(entry)
     if not isinstance(call, CheckLogits):
         is_scrub = step.label == "scrub"
-        attempt.job.show(Activity.RESTORE if is_scrub else _ACTIVITIES.get(type(call), Activity.RESTORE), server.now)
+        activity = Activity.RESTORE if is_scrub else _ACTIVITIES.get(type(call), Activity.RESTORE)
+        is_ahead = attempt.job.goal is Goal.WARM and activity is Activity.PREFILL
+        attempt.job.show(Activity.AHEAD if is_ahead else activity, server.now)
     return entry
 
 

@@ -12,13 +12,18 @@ from policies.conversations.registry import Change, ChangeKind, Conversation
 from policies.events import Request
 from policies.prompts.fingerprint import CHARS_PER_TOKEN, CutPoints
 from policies.prompts.tokens import Tokens, common_prefix
+from policies.records import Snapshot
+from policies.state.forecasts import Forecast
 from policies.state.slots import Claim, Slot
-from policies.views import Activity, Loss, Reason, Span, Verdict
+from policies.views import Activity, Loss, Reason, Role, Span, Verdict
+
+_MINOR_CHARS = 16_000  # a side request with more new text is a compaction, which its person waits for
 
 
 class Goal(Enum):
     SERVE = auto()
     PERSIST = auto()  # save an idle slot, or erase it, or both
+    WARM = auto()  # work ahead
     CALIBRATE = auto()
     CHECK = auto()  # replay a running stream that looks like NaN
     RECOVER = auto()  # clean the cache after NaN
@@ -94,6 +99,8 @@ class Job:
     attempts: list["Attempt"] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     # To serve:
+    arrived_at: float = 0.0
+    ahead_tokens: tuple[int, int] = (0, 0)  # prefilled before it came: those used, and those wasted
     conversation: Conversation | None = None
     change: Change = field(default_factory=lambda: Change(ChangeKind.NEW))
     prompt: Prompt | None = None
@@ -112,6 +119,9 @@ class Job:
     erases: bool = False
     keeps_in_ram: bool = False
     is_awaited: bool = False  # a request waits for it, so it does not yield
+    # To work ahead:
+    forecast: Forecast | None = None
+    snapshot: Snapshot | None = None
     # To check:
     subject: "Attempt | None" = None
     run: int = 0
@@ -157,6 +167,23 @@ class Job:
     @property
     def extends(self) -> bool:
         return self.change.kind is ChangeKind.EXTENDED
+
+    @property
+    def goes_on(self) -> bool:
+        """It neither asks again for the last reply, nor edits a message."""
+        return self.extends and self.change.new_messages > 0
+
+    @property
+    def is_minor(self) -> bool:
+        """Nobody is watching for its answer."""
+        is_side = self.conversation is not None and self.conversation.role is Role.SIDE
+        is_marked = self.request.hints.is_side and self.request.hints.is_known_client
+        return self.goal is Goal.SERVE and (is_side or is_marked) and self.change.new_chars < _MINOR_CHARS
+
+    @property
+    def can_be_held(self) -> bool:
+        """Its reply may reach its client all at once."""
+        return self.is_minor and self.request.hints.is_known_client
 
     @property
     def exact_tokens(self) -> int | None:

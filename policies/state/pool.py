@@ -13,7 +13,7 @@ def most_tokens(attempt: Attempt, server: Server) -> int:
     """What its slot may come to hold. Unlike an estimate, this never takes a prompt for less than it is."""
     job, slot = attempt.job, attempt.slot
     if job.goal not in (Goal.SERVE, Goal.CHECK):
-        return max(_MIN_REPLY_TOKENS, slot.cache.held_tokens if slot else 0)
+        return max(_MIN_REPLY_TOKENS, slot.cache.held_tokens if slot else 0, job.size_tokens * (job.goal is Goal.WARM))
     seen = slot.busy_tokens if slot is not None else 0
     prompt = job.exact_tokens or (seen if attempt.has_first_token else 0) or job.request.bound_tokens
     generated = entry.reply_tokens if (entry := attempt.forwarded) else 0
@@ -70,7 +70,8 @@ def expected_loss_tokens(slot: Slot, now: float) -> float:
     cache = slot.cache
     if cache.conversation is None:
         return 0 if cache.is_known else cache.held_tokens
-    idle_s = 0 if cache.conversation.is_running else now - slot.used_at
+    is_sure = cache.conversation.awaits_tool_result and cache.conversation.is_sure_to_return(now)
+    idle_s = 0 if cache.conversation.is_running or is_sure else now - slot.used_at
     return cache.held_tokens * _HALF_FORGOTTEN_S / (_HALF_FORGOTTEN_S + idle_s)
 
 

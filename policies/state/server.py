@@ -14,6 +14,7 @@ from policies.commands import Command, Log, Tally
 from policies.conversations.registry import Conversation
 from policies.events import ModelInfo, Reading
 from policies.prompts.tokens import Tokens, common_prefix
+from policies.state.forecasts import Forecasts
 from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.slots import PendingPoll, Slot, SlotTable
 from policies.views import Loss
@@ -42,6 +43,10 @@ class Server:
         self.rendering: list[Job] = []
         self.queue: list[Job] = []
         self.ram = RamCache(self.caps, catalog.tree)
+        self.forecasts = Forecasts()
+        self.upstream: int | None = None  # known from its first request on
+        self.served_at = now  # when its last request ended
+        self.has_served = self.is_parting = False
         self.poisoned: dict[Slot, int] = {}  # tokens with NaN, until they are cleaned
         self.faults = 0  # times that non-finite logits were confirmed
         self.prefill_ends: set[int] = set()  # of all the proxy's prefills
@@ -81,6 +86,7 @@ class Server:
 
     def dismiss(self, job: Job) -> None:
         del self.jobs[job]
+        self.served_at = self.now if job.goal is Goal.SERVE else self.served_at
         for waiting in (self.rendering, self.queue):
             if job.current is None and job in waiting:
                 waiting.remove(job)
@@ -92,6 +98,12 @@ class Server:
 
     def serving(self) -> Iterator[Attempt]:
         return (attempt for attempt in self.table.claims if attempt.job.goal is Goal.SERVE)
+
+    def requests(self) -> Iterator[Job]:
+        """Also those for other models of its upstream, which share its hardware."""
+        return (
+            job for job in self._all_jobs.values() if job.goal is Goal.SERVE and self.upstream in (None, job.upstream)
+        )
 
     def others_are_generating(self, job: Job) -> bool:
         return any(attempt.job is not job and attempt.job.phase is not Phase.PREPARING for attempt in self.serving())

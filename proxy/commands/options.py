@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from policies.prompts.profiles import Profile, parse_profile
+from policies.views import Feature
 from proxy.addresses import listen_address, upstream_url
 
 DEFAULT_UPSTREAM = "http://127.0.0.1:8080"
@@ -39,6 +40,12 @@ def size_in_bytes(text: str) -> int:
     return int(float(match[1]) * base ** " KMGT".index(match[2] or " "))
 
 
+def _feature(text: str) -> Feature:
+    if (name := text.strip().lower()) not in set(Feature):
+        raise ValueError(f"{text!r} is not one of {', '.join(Feature)}")
+    return Feature(name)
+
+
 def _profile(path: str) -> Profile:
     try:
         return parse_profile(Path(path.strip()).expanduser().read_bytes())
@@ -51,6 +58,7 @@ def _profile(path: str) -> Profile:
 URL = Parsed("url", upstream_url)
 ADDRESS = Parsed("host:port", listen_address)
 SIZE = Parsed("size", size_in_bytes)
+FEATURE = Parsed("feature", _feature)
 PROFILE = Parsed("file", _profile)
 
 proxy_url = click.option(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import orjson
 
@@ -26,6 +27,7 @@ from proxy.telemetry.logs import warn_once
 from proxy.telemetry.trace import Trace
 from proxy.upstream.connection import Connection
 from proxy.upstream.fleet import Fleet, RoutedClient
+from proxy.upstream.guesses import Guess
 from proxy.upstream.upstream import Upstream
 
 _OVERFLOW = orjson.dumps({"error": {"code": 500, "message": f"{POOL_OVERFLOW}.", "type": "server_error"}})
@@ -70,15 +72,19 @@ class Exchange(RoutedClient):
             raise
 
     async def forward(self, command: Send, connection: Connection) -> Answered | Failed:
-        self._relay = Relay(self._incoming, command, self._fleet.driver, self.trace, self._own_prefill)
-        return await self._relay.run(connection.llama)
+        driver = self._fleet.driver
+        if self._is_chat and (conversation := driver.view(self.trace).conversation) is not None:
+            driver.guesses.see_request(conversation, self._chat or {})
+        self._relay = Relay(self._incoming, command, driver, self.trace, self._own_prefill)
+        result = await self._relay.run(connection.llama)
+        return replace(result, next_source=self._guess()) if isinstance(result, Answered) else result
 
     async def count(self, connection: Connection) -> int:
         incoming, tokens = self._incoming, await self._tokens(connection)
         return len(tokens) or await incoming.dialect.count(connection.llama, incoming.request.path, incoming.fields)
 
     def answered_so_far(self) -> Answered | None:
-        return self._relay.so_far() if self._relay else Answered()
+        return replace(self._relay.so_far(), next_source=self._guess()) if self._relay else Answered()
 
     async def accepts_rendering(self, tokens: Tokens, connection: Connection) -> bool:
         dialect, is_checked = self._incoming.dialect, self._rendered == (connection, tokens)
@@ -111,9 +117,32 @@ class Exchange(RoutedClient):
     def prefill_ended(self, result: Prefilled) -> None:
         self._own_prefill.count(result.prefilled_tokens, result.seconds)
 
+    def _guess(self) -> Guess | None:
+        assert self._relay is not None
+        reply, driver, conversation = self._relay.reply, self._fleet.driver, self.trace.job.conversation
+        if (
+            not self._is_chat
+            or conversation is None
+            or reply.error
+            or not (reply.text or reply.thoughts or reply.calls)
+        ):
+            return None
+        held_tokens, echo = (reply.prompt_tokens or 0) + reply.reply_tokens - 1, self._incoming.dialect.usual_echo
+        guess = Guess(self._client, self._chat or {}, reply.as_message(), not reply.is_finished, held_tokens, echo)
+        return driver.guesses.after_reply(conversation, guess)
+
+    @property
+    def _is_chat(self) -> bool:
+        return self._chat is not None and "messages" in self._chat
+
+    @property
+    def _client(self) -> str:
+        """Tells one program from another."""
+        return f"{self.trace.owner} {self._incoming.dialect.name} {self._incoming.request.headers.get('User-Agent', '')[:100]}"
+
     def _request(self, upstreams: list[Upstream]) -> Request:
         incoming, prompt = self._incoming, self._incoming.prompt
-        chat = self._chat if prompt and not prompt.fingerprint.is_raw else None
+        chat = self._chat if self._is_chat else None
         needs_key = any(upstream.needs_key for upstream in upstreams)
         self.trace.owner = headers.key_digest(self._credentials) if needs_key else ""
         last = chat["messages"][-1].get("content") if chat and chat["messages"] else ""
@@ -124,6 +153,8 @@ class Exchange(RoutedClient):
             source=self._chat,
             hints=read_hints(self._profile, incoming.request.headers, chat),
             task=text_of(last[-1:] if isinstance(last, list) else last),  # reminders come first, as parts of their own
+            client=self._client,
+            is_stream=incoming.is_stream,
             lora=incoming.lora,
             client_slot=incoming.client_slot,
             can_be_pinned=incoming.dialect.can_be_pinned,

@@ -140,7 +140,8 @@ class Relay:
                 if self._suspected_run != self._watch.run:
                     self._suspected_run = self._watch.run
                     self._driver.tell(RunSuspected(self._command.ticket, self._watch.run))
-            if hold is Hold.NO and held and reply.error is None and not (reply.is_finished and self._is_single):
+            is_held = hold is not Hold.NO or self._call.holds_all or (reply.is_finished and self._is_single)
+            if held and not is_held and reply.error is None:
                 await self._open(response)
                 await self._downstream.write(b"".join(held))
                 held.clear()

@@ -33,6 +33,7 @@ transfer_time = Histogram("usher_transfer_seconds", "Saves, restores and RAM cac
 requests = Counter("usher_requests", "Generation requests, by how they ended.", ["route", "result"])
 tokens_reused = Counter("usher_tokens_reused", "Prompt tokens taken from a slot or a snapshot.")
 tokens_prefilled = Counter("usher_tokens_prefilled", "Prompt tokens computed, the proxy's own prefills included.")
+ahead_tokens = Counter("usher_ahead_tokens", "Tokens prefilled in a pause, and what became of them.", ["result"])
 chunks = Counter("usher_prefill_chunks", "Prefill requests sent by the proxy.")
 placements = Counter("usher_placements", "Slots given to requests, by reason.", ["reason"])
 evictions = Counter("usher_evictions", "Live conversations that lost their slot.", ["role"])
@@ -63,6 +64,7 @@ for _counter, _values in (
     (miss_tokens, Cause),
     (miss_seconds, Cause),
     (errors, Code),
+    (ahead_tokens, ("prefilled", "used", "wasted")),
     (retries, ("upstream_lost", "pool_overflow", "non_finite", "false_alarm")),
     (non_finite, ("confirmed", "finite", "canary_failed")),
 ):

@@ -54,6 +54,8 @@ class Trace:
             "prompt_tokens": job.prompt_tokens,
             "reused_tokens": self.reused_tokens,
             "prefilled_tokens": job.prefilled_tokens,
+            "ahead_used_tokens": job.ahead_used_tokens,
+            "ahead_wasted_tokens": job.ahead_wasted_tokens,
             "reply_tokens": job.reply_tokens,
             "queue_s": round(self.queue_seconds, 3),
             "prefill_s": round(job.prefill_seconds, 3),

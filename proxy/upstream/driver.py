@@ -24,6 +24,7 @@ from proxy.telemetry.trace import Journal, Trace
 from proxy.upstream.calls import Caller
 from proxy.upstream.client import Client
 from proxy.upstream.connection import Connection
+from proxy.upstream.guesses import Guess, Guesses
 
 _Result = TypeVar("_Result")
 _LOST_TRACK = Loss(LossKind.DOWN, "the proxy lost track of the server's slots")
@@ -41,10 +42,16 @@ class Driver:
     def __init__(self, settings: Settings, store: Store) -> None:
         s = settings
         limits = Limits(
-            len(s.upstream), s.max_queue, s.max_conversations, s.stall_timeout, s.slot_dir_size, s.write_budget
+            len(s.upstream),
+            s.max_queue,
+            s.max_conversations,
+            s.stall_timeout,
+            s.slot_dir_size,
+            s.write_budget,
+            s.without,
         )
         self._engine = Engine(limits, uuid.uuid4().hex[:24])
-        self.store, self.journal = store, Journal()
+        self.store, self.journal, self.guesses = store, Journal(), Guesses()
         self.server, self.conversations = self._engine.server, self._engine.conversations
         self.totals = self._engine.totals
         self.has_stopped = asyncio.Event()
@@ -208,7 +215,7 @@ class Driver:
         job = self._jobs[command.job] if command.verdict is Verdict.REROUTED else self._jobs.pop(command.job)
         job.trace.job = command.view
         if job.client is None:
-            self.journal.finish(job.trace, "done" if command.verdict is Verdict.DONE else "failed")
+            self.journal.finish(job.trace, "done" if command.verdict in (Verdict.DONE, Verdict.LEFT) else "failed")
         elif job.finish is not None and not job.finish.done():
             job.finish.set_result(command)
 
@@ -232,6 +239,8 @@ async def _poll(connection: Connection) -> events.SlotsPolled | events.ServerLos
 
 
 async def _render(command: commands.Render, connection: Connection, client: Client | None) -> events.Rendered | None:
+    if isinstance(command.source, Guess):
+        return events.Rendered(command.ticket, *await connection.renderer.render_guess(command.source))
     assert isinstance(command.source, dict)
     fingerprint = command.fingerprint if command.with_cut_points else None
     tokens, cut_points = await connection.renderer.render(command.source, fingerprint)

@@ -1,6 +1,7 @@
 """Turns a request into the tokens that the server will see, with the server's own template."""
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ import msgspec
 from policies.prompts.fingerprint import TEMPLATE_SWITCHES, CutPoints, Fingerprint, Json, text_of
 from policies.prompts.tokens import Tokens, before_picture, common_prefix, has_picture, occurrences, pack
 from proxy.llama.client import Llama, Refused, Unrenderable
+from proxy.upstream.guesses import MARK, Guess
 from proxy.upstream.pictures import Pictures
 from proxy.upstream.tokenizer import LocalTokenizer, PromptTokenizer
 
@@ -42,6 +44,40 @@ class Renderer:
             return tokens, await self._cut_points(
                 fingerprint, chat, text, tokens, suffix
             ) if fingerprint and tokens else None
+
+    async def render_guess(self, guess: Guess) -> tuple[Tokens, CutPoints]:
+        """Its `tail` is the end of what every next prompt will share."""
+        async with self._turnstile:
+            messages = guess.messages()
+            text = await self._pictures.render(guess.chat | {"messages": messages})
+            first_new = next(i for i in range(len(messages), 0, -1) if messages[i - 1].get("content") != MARK)
+            marks = text.rsplit(MARK, len(messages) - first_new)
+            if len(marks) == 1:
+                raise Unrenderable("the template drops the next message")
+            tokens = await self.tokenizer.tokenize(marks[0] + MARK)
+            next_user_turn = tail = await self._position(marks[0], tokens)
+            if messages[-1]["role"] == "tool":
+                with contextlib.suppress(Refused):
+                    later = await self._pictures.render(guess.chat | {"messages": [*messages, _REPLY, _USER]})
+                    next_user_turn = await self._position(text[: common_prefix(marks[0], later)], tokens)
+            repeats = guess.held_tokens > tail - _HEADER_TOKENS and await self._ends_reply(tokens, guess.held_tokens)
+            return tokens, CutPoints(0, 0, 0, 0, next_user_turn, tail, repeats)
+
+    async def _ends_reply(self, tokens: Tokens, position: int) -> bool:
+        """A slot lacks only the special token that ended its reply."""
+        boundary = self.tokenizer.boundary
+        if (
+            position >= len(tokens)
+            or tokens[position] < 0
+            or (boundary and boundary[1] in tokens[position - 4 : position])
+        ):
+            return False
+        return await self.tokenizer.special_text(tokens[position]) is not None
+
+    async def _position(self, start: str, tokens: Tokens) -> int:
+        """One token early, since the token at a cut can merge with what follows it."""
+        shared = common_prefix(await self.tokenizer.tokenize(start, remember=False), tokens)
+        return before_picture(tokens, max(0, shared - 1))
 
     async def as_prompt(self, tokens: Tokens, end: int) -> object:
         """`tokens[:end]` as the server takes it. Of a prompt that goes in chunks, only the new part is encoded."""
@@ -82,11 +118,7 @@ class Renderer:
         self, fingerprint: Fingerprint, chat: Json, text: str, tokens: Tokens, suffix: str
     ) -> CutPoints:
         async def position(chars: int) -> int:
-            """One token early, since the token at a cut can merge with what follows it."""
-            if chars >= len(text):
-                return len(tokens) - 1
-            start = await self.tokenizer.tokenize(text[:chars], remember=False)
-            return before_picture(tokens, max(0, common_prefix(start, tokens) - 1))
+            return len(tokens) - 1 if chars >= len(text) else await self._position(text[:chars], tokens)
 
         async def parting(variant: list[Json], otherwise: int) -> int:
             try:

@@ -59,12 +59,18 @@ class PromptTokenizer:
 
     async def learn_boundary(self, between_messages: str) -> None:
         """No merge crosses a special token, so the text after one can be tokenized alone."""
-        llama = self._llama()
-        for token in (await llama.tokenize(between_messages, add_special=False))[:2]:
-            text = await llama.detokenize([token])
-            if text.strip() and await llama.tokenize(text, add_special=False, parse_special=False) != [token]:
+        for token in (await self._llama().tokenize(between_messages, add_special=False))[:2]:
+            if text := await self.special_text(token):
                 self.boundary = text, token
                 return
+
+    async def special_text(self, token: int) -> str | None:
+        """None for a token of ordinary text."""
+        text = await self._llama().detokenize([token])
+        is_plain = not text.strip() or await self._llama().tokenize(text, add_special=False, parse_special=False) == [
+            token
+        ]
+        return None if is_plain else text
 
     async def tokenize(self, text: str, *, remember: bool = True) -> Tokens:
         if self._local.compiled is not None and self._local_agrees is None:

@@ -77,6 +77,11 @@ def _quantiles(seconds):
     return f"{statistics.median(seconds):.2f} / {high:.1f}"
 
 
+def _ahead(tallies):
+    prefilled, used, wasted = (tallies[f"ahead_tokens {result}"] for result in ("prefilled", "used", "wasted"))
+    return f"{wasted / prefilled:.1%}, {(prefilled - used - wasted) / prefilled:.1%}" if prefilled else "-"
+
+
 def _row(result, direct):
     worst = max(ours / theirs for ours, theirs in zip(result.session_seconds, direct.session_seconds, strict=True))
     return [
@@ -87,6 +92,7 @@ def _row(result, direct):
         f"{worst:.1%}",
         f"{result.worst_pause_s:.1f} s",
         f"{result.bytes_written / 1e9:.0f} GB ({result.bytes_written / result.final_bytes:.1f})",
+        _ahead(result.tallies),
         result.failed,
     ]
 
@@ -114,7 +120,8 @@ def main(path, machines, slots, templates, people, count, json_path):
     print_markdown(
         [
             *("Machine", "Slots", "Template", "People", "Arm", *(kind.capitalize() for kind in KINDS)),
-            *("Waited for / new", "Total", "Worst session", "Worst pause", "Written (/ final size)", "Failed"),
+            *("Waited for / new", "Total", "Worst session", "Worst pause", "Written (/ final size)"),
+            *("Ahead: missed, never asked for", "Failed"),
         ],
         (_row(result, results[index - index % 2]) for index, result in enumerate(results)),
     )

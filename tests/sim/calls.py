@@ -7,6 +7,7 @@ from policies import calls, events
 from policies.calls import Answered, Failed, Failure
 from policies.prompts.repetition import LATER_RUN, LEADING_RUN, REPLAYED_TOKENS
 from policies.prompts.tokens import pack
+from tests.sim.chat import Guess
 from tests.sim.server import OVERFLOW, Task
 
 _NOTICES_HANG_UP_S = 1.2  # of a request that is not streamed
@@ -127,7 +128,7 @@ class Call:
         run = self._run_length(task)
         self._progress(0, task.generated, task.generated > 1 and not run)
         is_held = self.call.holds_start and run == task.generated
-        if task.generated and not is_held:
+        if task.generated and not is_held and not self.call.holds_all:
             self.reached_client = True
             self.usher.saw_token(self.ask)
         if task.is_over or self.is_over:
@@ -140,7 +141,8 @@ class Call:
 
     def _so_far(self):
         generated = self.task.generated if self.task and self.is_stream else 0
-        return Answered(reply_tokens=generated, reached_client=self.reached_client)
+        guess = Guess(self.ask.chat, self.ask.stopped_reply) if self.reached_client else None
+        return Answered(reply_tokens=generated, reached_client=self.reached_client, next_source=guess)
 
     def _replied(self, task):
         if task.error and task.error[1] == OVERFLOW and self.reached_client:
@@ -155,6 +157,7 @@ class Call:
                     answer,
                     tool_arguments=() if self.ask.reply.calls_tool else None,
                     reached_client=self.reached_client,
+                    next_source=Guess(self.ask.chat, self.ask.reply),
                     is_varied=not run,
                     ends_in_run=run >= 4,
                     may_end_in_nan=run > 0,

@@ -110,3 +110,25 @@ class Chat:
     @cached_property
     def _last_of_role(self):
         return {message.role: index for index, message in enumerate(self.messages)}
+
+
+@dataclass(frozen=True, eq=False)
+class Guess:
+    """A next prompt, as the proxy's renderer gives it for a client that sends everything back."""
+
+    chat: Chat
+    reply: Message
+
+    @cached_property
+    def _next(self):
+        return self.chat.then(self.reply, Message("tool" if self.reply.calls_tool else "user", text(1)))
+
+    @cached_property
+    def tokens(self):
+        return self._next.tokens[: self._next.user_starts[-1] + len(_ROLES[self._next.messages[-1].role]) + 3]
+
+    @cached_property
+    def cut_points(self):
+        tail, held = len(self.tokens) - 2, len(self.chat.tokens) + len(self.chat.sampled(self.reply)) - 1
+        repeats = tail - 16 < held < len(self.tokens) and self.tokens[held] == END
+        return CutPoints(0, 0, 0, 0, min(tail, self._next.cut_points.next_user_turn), tail, repeats)

@@ -39,6 +39,10 @@ class Ask:
             f"<{self.kind} at {self.sent_at % 1e6:.1f}: {reused} of {size}, {self.error}, {self.seconds:.1f} s {steps}>"
         )
 
+    @property
+    def stopped_reply(self):
+        return Message("assistant", self.reply.tokens)
+
     def new_task(self, **options):
         chat = self.chat
         self.task = Task(chat.tokens, reply=chat.sampled(self.reply), user_starts=chat.user_starts, **options)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from policies.calls import COPY_TO_RAM
 from policies.prompts.tokens import pack
 from tests.sim.memory import MIN_STEP, State
 from tests.sim.setups import MiB
@@ -157,6 +158,9 @@ class Server:
             assert self.slots[task.slot % len(self.slots)].task is None, "a pin met a busy slot"
         if (slot := self._choose(task)) is None:
             self._deferred.append(task)
+            return
+        if task.tokens == COPY_TO_RAM.tokens:
+            self.clock.after(self._busy_s, self._end, task, (400, "Prompt contains invalid tokens"))
             return
         slot.task, slot.task_id = task, next(self._ids)
         task.slot, task.id = slot.id, slot.task_id

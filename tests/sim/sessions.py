@@ -44,7 +44,7 @@ class Person:
             chat = history.then(self._message("user", habits.message_tokens))
             if self._does(habits.stops):
                 ask = yield self._ask(chat, hints, patience_s=self.random.uniform(0, habits.reply_tokens / 25))
-                chat = chat.then(replace(ask.reply, thoughts=text(0)), self._message("user", habits.message_tokens))
+                chat = chat.then(ask.stopped_reply, self._message("user", habits.message_tokens))
                 yield habits.tool_s
             if self._does(habits.edits):
                 yield self._ask(chat, hints)
@@ -54,7 +54,9 @@ class Person:
             history = yield from self._tool_loop(chat, hints, "user message" if turn else "first turn")
             if self._does(habits.titles):
                 title = Chat(habits.template, (self._system("title", 60), chat.messages[1]), has_tools=False)
-                yield self._ask(title, replace(hints, is_side=True), "title", reply_tokens=8)
+                yield self._ask(
+                    title, replace(hints, is_side=True, is_known_client=habits.has_headers), "title", reply_tokens=8
+                )
             yield self._about(habits.pause_s)
 
     def _tool_loop(self, chat, hints, kind):

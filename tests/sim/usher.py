@@ -12,6 +12,7 @@ from policies.flags.settings import ServerSettings
 from policies.prompts.tokens import pack
 from policies.views import Loss, LossKind, Verdict
 from tests.sim.calls import Call
+from tests.sim.chat import Guess
 from tests.sim.fronts import Front
 
 _RENDER_S_PER_TOKEN = 0.9e-6  # /apply-template; only what is new is tokenized
@@ -139,6 +140,7 @@ class Usher(Front):
             fingerprint=ask.chat.fingerprint,
             source=ask.chat if ask.can_be_rendered else None,
             hints=ask.hints,
+            is_stream=ask.is_stream,
             lora=ask.lora,
             client_slot=ask.client_slot,
             can_be_pinned=ask.can_be_pinned,
@@ -157,8 +159,8 @@ class Usher(Front):
         self._later(0, self._attach, command.job, command.upstream)
 
     def _on_Render(self, command):
-        chat = command.source
-        rendered = events.Rendered(command.ticket, chat.tokens, chat.cut_points if command.with_cut_points else None)
+        chat, wants_cuts = command.source, command.with_cut_points or isinstance(command.source, Guess)
+        rendered = events.Rendered(command.ticket, chat.tokens, chat.cut_points if wants_cuts else None)
         self._later(self.delay() + len(chat.tokens) * _RENDER_S_PER_TOKEN, self.tell, rendered)
 
     def _on_Count(self, command):

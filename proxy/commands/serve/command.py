@@ -49,6 +49,7 @@ def _option(flag: str, explanation: str, **more: Any) -> Callable[[Callable[...,
 @_option("--slot-dir", "The server's --slot-save-path, so that snapshots survive restarts.", type=_FOLDER)
 @_option("--slot-dir-size", "Disk space for snapshots.", type=options.SIZE, default="20GiB")
 @_option("--write-budget", "What snapshots may write in 24 hours.", type=options.SIZE, default="100GiB")
+@_option("--without", "A feature to turn off. Repeatable.", type=options.FEATURE, multiple=True)
 @_option("--profile", "A client profile to add. Repeatable.", type=options.PROFILE, multiple=True)
 @_option("--keep-alive", "Seconds between keep-alives on a silent stream; 0 for none.", type=_SECONDS, default=10)
 @_option("--show-prompt-text", "Show the text around a cache miss in /usher/status.", is_flag=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from policies.calls import Answered
+from policies.prompts.echo import Echo
 from policies.prompts.fingerprint import Fingerprint, Json, chat_fingerprint
 from policies.prompts.profiles import KeepAlive
 from proxy.errors import ProxyError
@@ -29,7 +30,9 @@ class Reply:
     reply_tokens: int = 0
     prefill_seconds: float | None = None
     reply_seconds: float | None = None
-    tool_arguments: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)  # each with its id, name and arguments
     is_finished: bool = False
     was_cut_off: bool = False  # by a limit on its length, as far as the dialect tells
     error: str | None = None
@@ -44,20 +47,37 @@ class Reply:
         self.prefill_seconds = (timings.get("prompt_ms") or 0) / 1e3
         self.reply_seconds = (timings.get("predicted_ms") or 0) / 1e3
 
-    def add_tool_arguments(self, text: str, *, starts_call: bool) -> None:
-        if starts_call or not self.tool_arguments:
-            self.tool_arguments.append("")
-        self.tool_arguments[-1] += text
+    def add(self, text: str | None = None, thoughts: str | None = None) -> str:
+        self.text += filter(None, [text])
+        self.thoughts += filter(None, [thoughts])
+        return (thoughts or "") + (text or "")
+
+    def add_call(self, id: str | None, name: str | None, arguments: str) -> str:
+        """Without an id it goes on with the last one."""
+        if id is not None or not self.calls:
+            self.calls.append({"id": id or "", "name": "", "arguments": ""})
+        self.calls[-1]["name"] += name or ""
+        self.calls[-1]["arguments"] += arguments
+        return arguments
+
+    def as_message(self) -> Json:
+        """In the chat form. A stopped reply's calls are never run, so they are left out."""
+        calls = [
+            {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+            for call in self.calls * self.is_finished
+        ]
+        extras = {"reasoning_content": "".join(self.thoughts), "tool_calls": calls}
+        return {"role": "assistant", "content": "".join(self.text)} | {k: v for k, v in extras.items() if v}
 
     def answered(self, *, reached_client: bool) -> Answered:
-        values = (value for text in self.tool_arguments for value in sse.json_object(text.encode()).values())
+        values = (value for call in self.calls for value in sse.json_object(call["arguments"].encode()).values())
         return Answered(
             prompt_tokens=self.prompt_tokens,
             reused_tokens=self.reused_tokens,
             reply_tokens=self.reply_tokens,
             prefill_seconds=self.prefill_seconds,
             reply_seconds=self.reply_seconds,
-            tool_arguments=tuple(v for v in values if isinstance(v, str)) if self.tool_arguments else None,
+            tool_arguments=tuple(v for v in values if isinstance(v, str)) if self.calls else None,
             reached_client=reached_client,
         )
 
@@ -67,6 +87,7 @@ class Dialect(ABC):
     can_be_pinned = True
     count_route: str | None = None  # where the server counts such a prompt's tokens
     usual_keep_alive: KeepAlive = "comment"
+    usual_echo = Echo()
     may_repeat_progress = True  # its progress events carry nothing else, so a second attempt can send them again
 
     def prompt(self, body: Json) -> Prompt | None:

@@ -31,11 +31,10 @@ class Chat(Dialect):
             reply.is_finished |= bool(choice.get("finish_reason"))
             reply.was_cut_off |= choice.get("finish_reason") == "length"
             message = choice.get(key) or {}
-            text += (message.get("reasoning_content") or "") + (message.get("content") or "")
+            text += reply.add(message.get("content"), message.get("reasoning_content"))
             for call in message.get("tool_calls") or ():
-                arguments = call.get("function", {}).get("arguments") or ""
-                reply.add_tool_arguments(arguments, starts_call="id" in call)
-                text += arguments
+                function = call.get("function", {})
+                text += reply.add_call(call.get("id"), function.get("name"), function.get("arguments") or "")
         return text
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from policies.prompts.echo import Echo
 from policies.prompts.fingerprint import Json
 from proxy.errors import ProxyError
 from proxy.http.dialects.base import Dialect, Reply
@@ -20,6 +21,7 @@ class Messages(Dialect):
     can_be_pinned = False
     count_route = "/v1/messages/count_tokens"
     usual_keep_alive = "event"
+    usual_echo = Echo(spelling="compact")  # arguments come back as an object
 
     def chat_form(self, body: Json) -> Json:
         messages: list[Json] = []
@@ -42,10 +44,10 @@ class Messages(Dialect):
         if kind == "content_block_delta":
             delta = data["delta"]
             if "partial_json" in delta:
-                reply.add_tool_arguments(delta["partial_json"], starts_call=False)
-            return str(delta.get("text") or delta.get("thinking") or delta.get("partial_json") or "")
-        if kind == "content_block_start" and data["content_block"]["type"] == "tool_use":
-            reply.add_tool_arguments("", starts_call=True)
+                return reply.add_call(None, None, delta["partial_json"])
+            return reply.add(delta.get("text"), delta.get("thinking"))
+        if kind == "content_block_start" and (block := data["content_block"])["type"] == "tool_use":
+            reply.add_call(block.get("id", ""), block.get("name"), "")
         elif kind in ("message_start", "message_delta"):
             _read_usage(data.get("message", data).get("usage", {}), reply)
             reply.is_finished |= kind == "message_delta"
@@ -57,9 +59,9 @@ class Messages(Dialect):
         _read_usage(data.get("usage", {}), reply)
         text = ""
         for block in data.get("content") or ():
-            text += block.get("text") or block.get("thinking") or ""
+            text += reply.add(block.get("text"), block.get("thinking"))
             if block.get("type") == "tool_use":
-                reply.add_tool_arguments(msgspec.json.encode(block["input"]).decode(), starts_call=True)
+                reply.add_call(block.get("id", ""), block.get("name"), msgspec.json.encode(block["input"]).decode())
         return text
 
     def keep_alive_event(self, reply: Reply) -> bytes:

@@ -32,6 +32,10 @@ class Responses(Dialect):
         if kind in ("response.completed", "response.incomplete"):
             self.read_body(data["response"], reply)
             reply.read_timings(data.get("timings"))
+        elif kind == "response.output_text.delta":
+            return reply.add(data["delta"])
+        elif kind == "response.reasoning_text.delta":
+            return reply.add(thoughts=data["delta"])
         return str(data.get("delta", "")) if kind.endswith(".delta") else ""
 
     def read_body(self, data: Json, reply: Reply) -> str:
@@ -39,11 +43,12 @@ class Responses(Dialect):
         if usage := data.get("usage"):
             reply.prompt_tokens, reply.reply_tokens = usage["input_tokens"], usage["output_tokens"]
             reply.reused_tokens = usage.get("input_tokens_details", {}).get("cached_tokens")
-        text = ""
+        text, reply.text, reply.thoughts = "", [], []
         for item in data.get("output") or ():
-            text += "".join(part.get("text", "") for part in item.get("content") or ()) + item.get("arguments", "")
+            said = "".join(part.get("text", "") for part in item.get("content") or ())
+            text += reply.add(thoughts=said) if item.get("type") == "reasoning" else reply.add(said)
             if item.get("type") == "function_call":
-                reply.add_tool_arguments(item.get("arguments", ""), starts_call=True)
+                text += reply.add_call(item.get("call_id", ""), item.get("name"), item.get("arguments", ""))
         return text
 
     def keep_alive_event(self, reply: Reply) -> bytes:

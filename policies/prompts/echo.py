@@ -1,0 +1,148 @@
+"""How a client sends a reply back in its next request, and what it changes in earlier messages as it does."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from policies.prompts.fingerprint import Json, text_of
+from policies.prompts.tokens import common_prefix
+
+_EDGE_CHARS = 16
+_MAX_REMINDERS = 4
+_SPELLINGS: dict[str, Callable[[str], str]] = {
+    "verbatim": lambda text: text,
+    "compact": lambda text: json.dumps(json.loads(text), ensure_ascii=False, separators=(",", ":")),
+    "spaced": lambda text: json.dumps(json.loads(text), ensure_ascii=False),
+    "escaped": lambda text: json.dumps(json.loads(text)),
+    "sorted": lambda text: json.dumps(json.loads(text), ensure_ascii=False, separators=(",", ":"), sort_keys=True),
+}
+
+Reminder = tuple[str, str]  # how it begins and ends, since what lies between may vary
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """One client's habits after one kind of reply: a tool call, a final answer, or a stopped one."""
+
+    keeps_reply: bool = True
+    keeps_thoughts: bool = True
+    keeps_earlier_thoughts: bool = True
+    strips_text: bool = False
+    spelling: str = "verbatim"  # of tool arguments
+    reminders: tuple[Reminder, ...] = ()  # text that stands only in the latest messages
+
+
+def next_history(echo: Echo, messages: list[Json], reply: Json) -> list[Json]:
+    """The next request's messages, up to those that are new."""
+    history = []
+    for message in messages:
+        if message["role"] == "assistant":
+            history.append(message if echo.keeps_earlier_thoughts else _without_thoughts(message))
+        elif not history or (kept := _without_reminders(message, echo.reminders)) is message:
+            history.append(message)
+        elif kept["content"]:
+            history.append(kept)
+    if not echo.keeps_reply:
+        return history
+    echoed = reply | {"content": reply["content"].strip() if echo.strips_text else reply["content"]}
+    if calls := reply.get("tool_calls"):
+        echoed["tool_calls"] = [_respelled(call, echo.spelling) for call in calls]
+    return [*history, echoed if echo.keeps_thoughts else _without_thoughts(echoed)]
+
+
+def learn(echo: Echo, before: list[Json], reply: Json, after: list[Json], *, was_stopped: bool) -> Echo:
+    """`after` followed `before` and its reply. An edit or a retry teaches nothing."""
+    seen, at = echo, 0
+    reminders = [
+        each for each in echo.reminders if not any(_find(text_of(m.get("content")), each) for m in before[-3:])
+    ]
+    for old in before:
+        new = after[at] if at < len(after) else {"role": ""}
+        if old["role"] != new["role"]:
+            if old["role"] == "assistant" or old not in before[-3:]:
+                return echo
+            reminders.append(_edges(text_of(old.get("content"))))
+            continue
+        at += 1
+        if old.get("reasoning_content"):
+            seen = replace(
+                seen, keeps_earlier_thoughts=bool(new.get("reasoning_content")) and seen.keeps_earlier_thoughts
+            )
+        if old.get("content") != new.get("content") and old["role"] != "assistant" and at > 1:
+            if (removed := _removed(old.get("content"), new.get("content"))) is None:
+                return echo
+            reminders += map(_edges, removed)
+    if at >= len(after) or (after[at]["role"] != "assistant" and not was_stopped):
+        return echo
+    seen = replace(seen, reminders=tuple(dict.fromkeys(filter(all, reminders)))[-_MAX_REMINDERS:])
+    return _learn_reply(seen, reply, after[at])
+
+
+def _learn_reply(echo: Echo, reply: Json, echoed: Json) -> Echo:
+    if echoed["role"] != "assistant":
+        return replace(echo, keeps_reply=False)
+    echo = replace(echo, keeps_reply=True)
+    if reply.get("reasoning_content"):
+        echo = replace(echo, keeps_thoughts=bool(echoed.get("reasoning_content")))
+    if (text := reply["content"]) != text.strip():
+        echo = replace(echo, strips_text=text_of(echoed.get("content")) == text.strip())
+    sent = [call["function"]["arguments"] for call in echoed.get("tool_calls") or ()]
+    for spelling in (echo.spelling, *_SPELLINGS):
+        if [_respelled(call, spelling)["function"]["arguments"] for call in reply.get("tool_calls", ())] == sent:
+            return replace(echo, spelling=spelling)
+    return echo
+
+
+def _respelled(call: Json, spelling: str) -> Json:
+    with contextlib.suppress(ValueError, RecursionError):
+        return call | {
+            "function": call["function"] | {"arguments": _SPELLINGS[spelling](call["function"]["arguments"])}
+        }
+    return call
+
+
+def _without_thoughts(message: Json) -> Json:
+    return {name: value for name, value in message.items() if name != "reasoning_content"}
+
+
+def _texts(content: object) -> list[str]:
+    return [str(part.get("text", "")) for part in content] if isinstance(content, list) else [text_of(content)]
+
+
+def _removed(old: object, new: object) -> list[str] | None:
+    """The parts, or the one stretch of text, that a message has lost. None if it has changed in another way."""
+    parts, kept = _texts(old), _texts(new)
+    if set(kept) <= set(parts):
+        return [part for part in parts if part not in kept]
+    text, rest = text_of(old), text_of(new)
+    start = common_prefix(text, rest)
+    return (
+        [text[start : start + len(text) - len(rest)]] if len(text) > len(rest) and text.endswith(rest[start:]) else None
+    )
+
+
+def _edges(text: str) -> Reminder:
+    return text[:_EDGE_CHARS], text[-_EDGE_CHARS:]
+
+
+def _find(text: str, reminder: Reminder) -> slice | None:
+    start = text.find(reminder[0])
+    end = text.find(reminder[1], start) if start >= 0 else -1
+    return slice(start, end + len(reminder[1])) if end >= 0 else None
+
+
+def _without_reminders(message: Json, reminders: tuple[Reminder, ...]) -> Json:
+    def clean(text: str) -> str:
+        for reminder in reminders:
+            if found := _find(text, reminder):
+                text = text[: found.start] + text[found.stop :]
+        return text
+
+    content = message.get("content")
+    if all(clean(text) == text for text in _texts(content)):
+        return message
+    if not isinstance(content, list):
+        return message | {"content": clean(text_of(content))}
+    parts = (part | {"text": clean(part["text"])} if "text" in part else part for part in content)
+    return message | {"content": [part for part in parts if part.get("text", True)]}

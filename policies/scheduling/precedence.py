@@ -1,0 +1,52 @@
+"""A title or a suggestion gives way to the turn that its person waits for."""
+
+import math
+
+from policies.state.jobs import Attempt, Job, Phase
+from policies.state.server import Server
+from policies.views import Verdict
+
+_PATIENCE_S = 30.0  # then it is a request like any other
+_GRACE_S = 0.2  # a client may send it just before that turn
+_TOOL_S = 1.0  # a tool that has taken longer leaves time for it
+_SLOW_TO_CANCEL_S = 2.0  # a request that is not streamed
+_MAX_RESTARTS = 2
+
+
+def held_until(job: Job, server: Server) -> float:
+    """It may start at that time, or when something changes."""
+    if not job.is_minor or server.now >= (limit := job.arrived_at + _PATIENCE_S):
+        return -math.inf
+    is_last_slot = len(server.table.free_slots()) <= 1
+    for other in _related(job, server):
+        if is_last_slot or other.current is None or not other.current.has_first_token:
+            return limit
+    hint = job.request.hints.conversation
+    seated = [(slot.cache.conversation, slot.used_at) for slot in server.table.slots if slot.cache.is_live]
+    own = [(c, at) for c, at in seated if c is not None and c is not job.conversation and c.hint == hint]
+    if not own:
+        return job.arrived_at + _GRACE_S * job.request.hints.is_known_client
+    return min(limit, max(at + _TOOL_S * (c.awaits_tool_result and is_last_slot) for c, at in own))
+
+
+def must_give_way(attempt: Attempt, server: Server) -> bool:
+    """It is then asked for again, of which its client notices nothing."""
+    job, entry = attempt.job, attempt.forwarded
+    if not job.is_minor or entry is None or attempt.ticket is None or attempt.verdict is not None:
+        return False
+    if server.now >= job.arrived_at + _PATIENCE_S or job.ended(Verdict.DISPLACED) >= _MAX_RESTARTS:
+        return False
+    can_restart = job.can_be_held if job.request.is_stream else server.now > entry.at + _SLOW_TO_CANCEL_S
+    is_in_the_way = not server.table.free_slots() and any(o.phase is Phase.QUEUED for o in _related(job, server))
+    return can_restart and is_in_the_way
+
+
+def _related(job: Job, server: Server) -> list[Job]:
+    own = job.request
+    return [
+        other
+        for other in server.jobs
+        if other.request.fingerprint is not None
+        and not other.is_minor
+        and (other.request.client, other.request.hints.conversation) == (own.client, own.hints.conversation)
+    ]
