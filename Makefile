@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -q
 ON_SERVERS := tests/e2e tests/contract tests/observability
 SLOW_BUILDS ?= b11434
 
-.PHONY: demo test test-extended test-builds test-clients lint
+.PHONY: demo test test-extended test-builds test-templates test-clients lint
 
 demo: .venv/demo
 	$(BIN)/usher demo
@@ -23,7 +23,10 @@ test-extended: .venv/dev
 test-builds: .venv/dev
 	$(BIN)/python -m tests.rig b9864 $(SLOW_BUILDS)
 	$(PYTEST) $(ON_SERVERS) -m "not slow and not extended" --build b9864
-	for build in $(SLOW_BUILDS); do $(PYTEST) $(ON_SERVERS) -m "not extended" --build $$build || exit; done
+	for build in $(SLOW_BUILDS); do $(PYTEST) $(ON_SERVERS) -m "not extended and not templates" --build $$build || exit; done
+
+test-templates: .venv/dev
+	$(PYTEST) -m templates --build b11434
 
 test-clients: .venv/dev
 	$(BIN)/python -m tests.rig b9222

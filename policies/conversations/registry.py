@@ -58,7 +58,6 @@ class Conversation:
     server: int | None = None  # the connection that last served it
     has_long_tail: bool = False  # its prompts end in more than a checkpoint's distance of tokens that history lacks
     reply_was_reused: bool | None = None
-    echo_differs: bool = False  # a reply that seemed to come back as it was sampled was not reused
     needed_at: float = 0.0  # when one of its sub-agents was last seen
     tasks: tuple[int, ...] = ()  # hashes of its latest tool arguments
     keys: set[int] = field(default_factory=set)

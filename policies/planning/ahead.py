@@ -24,7 +24,7 @@ def is_right(forecast: Forecast, slot: Slot) -> bool:
     base, guess = forecast.base.tokens, forecast.prompt
     assert base is not None and guess.tokens is not None and guess.cut_points is not None
     is_untouched = slot.cache.ending is Ending.REPLY and slot.cache.prompt is forecast.base
-    repeats = guess.cut_points.repeats_reply and not forecast.conversation.echo_differs
+    repeats = guess.cut_points.repeats_reply and forecast.echoes_exactly
     return is_untouched and repeats and common_prefix(base, guess.tokens) == len(base)
 
 
@@ -53,9 +53,10 @@ def note_progress(attempt: Attempt, server: Server) -> None:
     forecast, tokens = attempt.job.forecast, sum(entry.prefilled_tokens for entry in attempt.log)
     if forecast is None:
         return
-    forecast.is_done, forecast.seat = attempt.verdict is not Verdict.LEFT, attempt.slot
+    is_whole = attempt.verdict is not Verdict.LEFT
+    forecast.left = attempt.slot.cache.tokens if is_whole and attempt.slot else None
     if tokens:
-        server.log("info", "worked ahead", conversation=forecast.conversation.id, tokens=tokens, whole=forecast.is_done)
+        server.log("info", "worked ahead", conversation=forecast.conversation.id, tokens=tokens, whole=is_whole)
 
 
 def stop_long_call(attempt: Attempt, server: Server) -> Wait | bool:

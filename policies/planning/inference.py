@@ -71,9 +71,6 @@ def _observe_next_turn(reused: int, attempt: Attempt, server: Server) -> None:
     is_at_home, follows_reply = slot is attempt.own_slot, slot.cache.ending is Ending.REPLY
     if is_at_home and follows_reply and not slot.cache.was_restored:
         job.conversation.reply_was_reused = reused > previous
-        job.conversation.echo_differs = (
-            reused < slot.cache.held_tokens and job.goes_on and not job.change.may_drop_thoughts
-        )
     if attempt.reason is Reason.SERVER and attempt.own_slot is not None and reused * 2 > previous:
         _observe_servers_choice(is_at_home, reused, attempt, server)
     # A guess, until a calibration has named the memory.

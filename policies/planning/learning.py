@@ -107,8 +107,9 @@ def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, 
 
 
 def _observe_work_ahead(forecast: Forecast, result: Prefilled, cache: SlotCache) -> None:
-    if cache.ending is Ending.REPLY and result.reused_tokens >= cache.held_tokens:
-        forecast.conversation.reply_was_reused, forecast.conversation.echo_differs = True, False
+    if cache.ending is Ending.REPLY and cache.prompt is forecast.base:
+        forecast.observe_echo(is_reused := result.reused_tokens >= cache.held_tokens)
+        forecast.conversation.reply_was_reused = is_reused
     forecast.end, cache.persisted = result.reused_tokens + result.prefilled_tokens, Persisted.NO
 
 

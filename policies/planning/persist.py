@@ -16,6 +16,7 @@ from policies.planning.rules import (
     stop_after_failure,
     wait_for_poll,
 )
+from policies.prompts.tokens import common_prefix, pack
 from policies.records import Kind
 from policies.state.jobs import Attempt, Job, Step
 from policies.state.server import Server
@@ -65,6 +66,10 @@ def cuts_to_keep(job: Job, server: Server) -> list[int]:
     assert cuts is not None
     if server.caps.memory.restores_in_part:
         return [cuts.tail]
+    forecast = server.forecasts.pending.get(job.conversation) if job.conversation else None
+    if forecast is not None and forecast.prompt is job.prompt and not forecast.record.is_proven:
+        # One wrong token would make the whole file useless.
+        return [common_prefix(forecast.base.tokens or pack(), job.tokens or pack())]
     is_quick = save.seconds(cuts.last_user, server.now) < GUESS_S and not server.caps.shares_window_cells
     return sorted({cuts.tail, cuts.next_user_turn, *[cuts.last_user] * is_quick}, reverse=True)
 

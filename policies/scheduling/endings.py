@@ -117,6 +117,10 @@ def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
     last_message = job.prompt.fingerprint.system_count + len(job.prompt.fingerprint.messages) - 1
     edits_last = job.change.kind is ChangeKind.EDITED and job.change.message == last_message
     goes_back = edits_last or (job.extends and not job.goes_on and len(job.attempts) == 1)
+    forecast, cache = forecasts.pending.get(job.conversation), attempt.own_slot and attempt.own_slot.cache
+    if forecast is not None and cache and cache.prompt is forecast.base and job.goes_on and answer.reused_tokens:
+        forecast.observe_echo(is_exact := reused >= cache.held_tokens)
+        forecast.record.is_proven |= is_exact
     used, wasted = job.ahead_tokens = forecasts.settle(job.conversation, reused, goes_back=goes_back)
     if answer.next_source is not None and job.prompt.source is not None and job.request.width == 1 and not job.is_minor:
         wasted += forecasts.add(job.conversation, job.request.client, job.scope, job.prompt, answer.next_source)

@@ -107,7 +107,7 @@ class IdleWork:
         if conversation.is_finished or conversation.gave_nan or forecast.prompt.source is None:
             return None
         if (own := server.slot_of(conversation)) is not None:
-            is_open = own.cache.is_known and not (forecast.is_done and forecast.seat is own)
+            is_open = own.cache.is_known and forecast.left is not own.cache.tokens
             return own if own.is_free and is_open and own.cache.scope in (None, forecast.scope) else None
         if (
             not conversation.is_expected(server.now)
@@ -184,7 +184,12 @@ class IdleWork:
     def _seal_reply(self, slot: Slot) -> bool:
         """A few more tokens make it known what the slot holds, so that it can be saved with its reply."""
         forecast = self._server.forecasts.pending.get(slot.cache.conversation) if slot.cache.conversation else None
-        if forecast is None or forecast.is_done or forecast.prompt.cut_points is None or forecast.base.tokens is None:
+        if (
+            forecast is None
+            or forecast.left is not None
+            or forecast.prompt.cut_points is None
+            or forecast.base.tokens is None
+        ):
             return False
         is_longer = slot.cache.ending is Ending.REPLY and forecast.prompt.cut_points.tail > slot.cache.held_tokens
         return is_longer and ahead.is_right(forecast, slot) and self._start(forecast, slot)

@@ -1,6 +1,6 @@
 """The prompts that conversations are expected to send next, and how well each client's have been guessed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from policies.cache.slot_cache import Prompt, Scope
 from policies.conversations.registry import Conversation
@@ -14,8 +14,10 @@ _RETRY_EVERY = 16  # replies, after that
 class Record:
     """Of one client."""
 
+    is_proven: bool = False  # its last reply came back as it was guessed
     misses: int = 0
     skipped: int = 0
+    echoes_exactly: dict[bool, bool] = field(default_factory=dict)  # as last seen, by whether the reply called a tool
     goes_back: bool = False  # it has asked again for a reply, or edited its last message
 
 
@@ -28,10 +30,16 @@ class Forecast:
     prompt: Prompt  # its `tail` is the end of what is sure
     end: int = 0  # of what has been prefilled for it
     prefilled_tokens: int = 0
-    is_done: bool = False
+    left: object = None  # the tokens that its slot held when the work was done
     kept_as: Conversation | None = None  # in the RAM cache: the state that answered `base`
-    seat: object = None  # the slot in which it is done
     returned_at: float = 0.0  # the start of the last pause in which it was brought back to a slot
+
+    @property
+    def echoes_exactly(self) -> bool:
+        return self.record.echoes_exactly.get(self.conversation.awaits_tool_result, False)
+
+    def observe_echo(self, reused_reply: bool) -> None:
+        self.record.echoes_exactly[self.conversation.awaits_tool_result] = reused_reply
 
 
 class Forecasts:
@@ -60,4 +68,5 @@ class Forecasts:
             return 0, 0
         used = 0 if goes_back else max(0, forecast.prefilled_tokens - max(0, forecast.end - reused))
         forecast.record.misses = 0 if 2 * used >= forecast.prefilled_tokens else forecast.record.misses + 1
+        forecast.record.is_proven = not forecast.record.misses
         return used, forecast.prefilled_tokens - used

@@ -138,7 +138,8 @@ class Exchange(RoutedClient):
     @property
     def _client(self) -> str:
         """Tells one program from another."""
-        return f"{self.trace.owner} {self._incoming.dialect.name} {self._incoming.request.headers.get('User-Agent', '')[:100]}"
+        agent = self._incoming.request.headers.get("User-Agent", "")[:100]
+        return f"{self.trace.owner} {self._incoming.dialect.name} {agent}"
 
     def _request(self, upstreams: list[Upstream]) -> Request:
         incoming, prompt = self._incoming, self._incoming.prompt

@@ -34,7 +34,7 @@ def behind(front: fronts.Front, command: Sequence[str]) -> Iterator[Stage]:
 
 @click.command()
 @click.option("--build", type=click.Choice(BUILDS), default=BUILDS[-1], show_default=True)
-@click.option("--workload", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
+@click.option("--workload", "names", type=click.Choice(NAMES[1:]), multiple=True, default=NAMES[1:])
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), default=README_PLOT)
 @threads_option
 @repeats_option

@@ -5,6 +5,7 @@ hybrid  Qwen3.5 architecture (Gated DeltaNet and attention): rolls back only to 
 swa     Gemma 3 architecture (sliding window): likewise.
 nan     `dense`, but the token POISON has a NaN embedding, so a prompt with it gives non-finite logits.
 caller  `dense`, but it opens a tool call at once, and stops after it.
+X-tags  Model X, with the tags of llama.cpp's templates as tokens.
 X-lora  A LoRA adapter for model X.
 smol    SmolLM2 with its real weights.
 """
@@ -19,6 +20,7 @@ from filelock import FileLock
 
 from proxy.commands.local.smol import HEAD, smol_model, start_model, vocabulary, write_model
 from proxy.folders import cache_dir
+from tests.rig.templates import tags
 
 ARCHITECTURES = {"dense": "llama", "nan": "llama", "caller": "llama", "hybrid": "qwen35", "swa": "gemma3"}
 POISON = "<empty_output>"
@@ -77,9 +79,10 @@ def random_tensors(tokens: list[str], layer: Callable[[int], Shapes]) -> dict[st
 
 
 def random_model(path: Path) -> None:
-    arch = ARCHITECTURES[path.stem]
-    out = start_model(path.stem, arch, (WIDTH, FFN, HEADS, KV_HEADS, LAYERS), context=131_072)
-    tokens = vocabulary()[0]
+    arch, tokens = ARCHITECTURES[path.stem.removesuffix("-tags")], vocabulary()[0]
+    added = [tag for tag in tags() if tag not in tokens] if path.stem.endswith("-tags") else []
+    out = start_model(path.stem, arch, (WIDTH, FFN, HEADS, KV_HEADS, LAYERS), 131_072, added)
+    tokens += added
     if arch == "llama":
         tensors = random_tensors(tokens, lambda _: ATTENTION | FEED_FORWARD | {"ffn_norm.weight": (WIDTH,)})
     elif arch == "gemma3":

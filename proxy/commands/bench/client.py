@@ -10,6 +10,9 @@ import aiohttp
 import orjson
 
 from proxy.commands.bench.script import Beside, InOrder, Step, Together, Turn
+from proxy.commands.bench.voice import Voice
+from proxy.http.dialects import base
+from proxy.http.dialects.chat import Chat
 from proxy.llama import sse
 from proxy.llama.client import Json, Llama, Refused, ServerError
 
@@ -28,6 +31,9 @@ class Reply:
     sent_at: float = 0
     token_times: list[float] = field(default_factory=list)
     text: str = ""
+    body: Json = field(default_factory=dict)  # as it was sent
+    new_tokens: int = 0  # its last message, and what the template puts after that
+    read: base.Reply = field(default_factory=base.Reply)
     headers: dict[str, str] = field(default_factory=dict)  # names in lower case
     error: str | None = None
     in_background: bool = False  # the stream of a `Beside`
@@ -37,6 +43,10 @@ class Reply:
         return self.token_times[0] - self.sent_at
 
     @property
+    def waited_tokens(self) -> int:
+        return (self.read.prompt_tokens or 0) - (self.read.reused_tokens or 0)
+
+    @property
     def worst_gap(self) -> float:
         return max((b - a for a, b in pairwise(self.token_times)), default=0)
 
@@ -44,14 +54,18 @@ class Reply:
 class Client:
     """A failed request is recorded in its `Reply`, and the script goes on."""
 
-    def __init__(self, target: Llama, on_reply: Callable[[Reply], None] | None = None) -> None:
-        self._target = target
+    def __init__(
+        self, target: Llama, on_reply: Callable[[Reply], None] | None = None, voice: Voice | None = None
+    ) -> None:
+        self._target, self._voice = target, voice
+        self._said: dict[int, Json] = {}  # by the identity of the scripted reply
         self._on_reply = on_reply
         self.replies: list[Reply] = []  # in the order they ended
 
     async def play(self, step: Step) -> None:
         match step:
             case Turn():
+                await asyncio.sleep(step.pause_s)
                 self._record(await self.send(Reply(step)))
             case InOrder(steps):
                 for child in steps:
@@ -83,7 +97,7 @@ class Client:
     async def send(self, reply: Reply) -> Reply:
         """Sends the reply's turn, and fills in the reply as it arrives."""
         headers = {"Content-Type": "application/json", **self._target.credentials, **reply.turn.headers}
-        body = orjson.dumps(reply.turn.body)
+        body = orjson.dumps(self._body(reply))
         reply.sent_at = time.perf_counter()
         finished = False
         try:
@@ -99,13 +113,26 @@ class Client:
                 raise ServerError("the stream was cut short")
         except ServerError as error:
             reply.error = str(error)
+        if reply.turn.reply is not None:
+            self._said[id(reply.turn.reply)] = reply.read.as_message()
         return reply
+
+    def _body(self, reply: Reply) -> Json:
+        turn, messages = reply.turn, list[Json]()
+        for message in turn.body["messages"]:
+            calls = messages[-1].get("tool_calls") if messages and turn.reply and message["role"] == "tool" else None
+            messages.append(
+                message | {"tool_call_id": calls[0]["id"]} if calls else self._said.get(id(message), message)
+            )
+        reply.body = turn.body | {"messages": messages}
+        return reply.body | (self._voice.saying(turn.reply) if self._voice and turn.reply else {})
 
 
 def _note_event(reply: Reply, event: Json) -> bool:
     """Adds one event to the reply, and says whether it ends the answer."""
     if error := event.get("error"):
         raise ServerError(f"error in the stream: {error.get('message') if isinstance(error, dict) else error}")
+    Chat().read_event(event, reply.read)
     choice = (event.get("choices") or [{}])[0]
     delta, finished = choice.get("delta") or {}, bool(choice.get("finish_reason"))
     text = delta.get("content") or delta.get("reasoning_content") or ""

@@ -2,7 +2,7 @@
 
 import importlib.util
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -11,6 +11,7 @@ from proxy.commands.bench import report
 from proxy.commands.bench.arms import FreshServer, ProxyOptions, RunningServer
 from proxy.commands.bench.compare import Trial, compare, orderly_exit
 from proxy.commands.bench.meter import BenchError
+from proxy.commands.bench.script import Workload
 from proxy.commands.bench.survey import Survey, survey
 from proxy.commands.bench.workloads import NAMES, fresh_salt, standard
 from proxy.commands.options import URL
@@ -51,6 +52,7 @@ def bench(
     recommended flags added for the proxy's. Given --upstream, both arms use that server as it is.
 
     \b
+    workday  one person, with tool calls, thoughts, echoed replies and pauses
     swarm    two users, each with a main agent, a title request and six sub-agents
     crowd    twice as many agents as slots
     history  one request with 140 short pairs of messages
@@ -67,19 +69,24 @@ def bench(
             click.echo("This overwrites the server's slots. Other clients' work would be counted too.", err=True)
         trials = [
             # A running server keeps what it has cached, so there each arm's prompts open with words of their own.
-            Trial(standard([name], server.slots, seed, fresh_salt() if upstream else "")[0], arm_name, arm)
+            Trial(_workload(name, server, seed, fresh_salt() if upstream else ""), arm_name, arm)
             for name in names
             for arm_name, arm in (("direct", target.direct), ("usher", target.proxied))
         ]
         rows = compare(trials)
         report.print_table(rows)
         if json_path:
-            report.write_json(json_path, asdict(server) | {"seed": seed, "fresh_servers": not upstream}, rows)
+            setup = {name: value for name, value in asdict(server).items() if name != "voice"}
+            report.write_json(json_path, setup | {"seed": seed, "fresh_servers": not upstream}, rows)
         if plot_path:
             from proxy.commands.bench.plot import write_plot
 
             write_plot(plot_path, rows, f"{server.model}, {server.slots} slots.")
         report.raise_on_failures(rows)
+
+
+def _workload(name: str, server: Survey, seed: int, salt: str) -> Workload:
+    return replace(standard([name], server.slots, seed, salt)[0], voice=server.voice)
 
 
 def _target(upstream: str | None, command: tuple[str, ...], options: ProxyOptions) -> RunningServer | FreshServer:

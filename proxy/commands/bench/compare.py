@@ -1,5 +1,6 @@
 """Runs workloads on arms behind a progress bar, and reduces the results to rows."""
 
+import math
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +43,9 @@ class Row:
     ttft_p50_seconds: float
     ttft_p95_seconds: float
     worst_gap_seconds: float
-    total_seconds: float
+    total_seconds: float  # without pauses
+    waited_over_new: float = math.nan  # in tokens; only where the replies are really generated
+    user_waited_over_new: float = math.nan  # the same for user messages alone
 
 
 def compare(trials: Sequence[Trial]) -> list[Row]:
@@ -88,6 +91,8 @@ def summarize(workload: str, arm: str, runs: Sequence[Result]) -> Row:
         ttft_p95_seconds=middle(lambda run: percentile(run.ttfts, 95)),
         worst_gap_seconds=middle(lambda run: run.worst_gap),
         total_seconds=middle(lambda run: run.seconds),
+        waited_over_new=middle(lambda run: run.over_new()),
+        user_waited_over_new=middle(lambda run: run.over_new("user")),
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from proxy.commands.bench.client import Client, Reply, open_session
-from proxy.commands.bench.meter import BenchError, Counters, read_counters, tokenized_prompts, trie_size
+from proxy.commands.bench.meter import BenchError, Counters, new_tokens, read_counters, tokenized_prompts, trie_size
 from proxy.commands.bench.script import Workload
 from proxy.llama.client import Llama, bearer
 
@@ -30,6 +30,12 @@ class Result:
     @property
     def ttfts(self) -> list[float]:
         return [reply.ttft for reply in self.replies if not reply.error and not reply.in_background]
+
+    def over_new(self, role: str | None = None) -> float:
+        """Tokens waited for, over those that nobody could have known. The first turn is left out."""
+        later = [each for each in self.replies[1:] if role in (None, each.body["messages"][-1]["role"])]
+        new = sum(reply.new_tokens for reply in later)
+        return sum(reply.waited_tokens for reply in later) / new if new else math.nan
 
     @property
     def worst_gap(self) -> float:
@@ -86,6 +92,8 @@ async def _measure(
     restart: Callable[[], object] | None,
     on_reply: Callable[[Reply], None] | None,
 ) -> Result:
+    if workload.is_spoken and workload.voice is None:
+        raise BenchError(f"the {workload.name} workload needs a server that can be made to call a tool")
     prompts = await tokenized_prompts(servers[0], workload.turns)
     floor = trie_size(prompts) - trie_size(prompts[: len(workload.earlier_turns)])
 
@@ -100,9 +108,11 @@ async def _measure(
             raise BenchError(f"a request before the restart failed: {errors[0]}")
         before = await _counters_across(restart, servers)
 
-    client, started = Client(target, on_reply), time.perf_counter()
+    client, started = Client(target, on_reply, workload.voice), time.perf_counter()
     await client.play(workload.script)
-    seconds = time.perf_counter() - started
+    seconds = time.perf_counter() - started - sum(turn.pause_s for turn in workload.turns)
+    for reply in client.replies if workload.is_spoken else ():
+        reply.new_tokens = await new_tokens(servers[0], reply.body)
 
     spent = [(await read_counters(server)).since(start) for server, start in zip(servers, before, strict=True)]
     prefilled = [counters.prefilled for counters in spent]

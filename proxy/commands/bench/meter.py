@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from proxy.commands.bench.script import Turn
-from proxy.llama.client import Llama, Refused
+from proxy.llama.client import Json, Llama, Refused
 
 
 class BenchError(Exception):
@@ -43,6 +43,13 @@ def parse_counters(metrics: str) -> Counters:
 
 async def tokenized_prompts(server: Llama, turns: Iterable[Turn]) -> list[list[int]]:
     return [await server.tokenize(await server.render(turn.body)) for turn in turns]
+
+
+async def new_tokens(server: Llama, body: Json) -> int:
+    *earlier, last = body["messages"]
+    other = body | {"messages": [*earlier, last | {"content": "?"}]}
+    prompt, variant = await tokenized_prompts(server, [Turn(body), Turn(other)])
+    return len(prompt) - _common_length(prompt, variant)
 
 
 def trie_size(prompts: Iterable[Sequence[int]]) -> int:

@@ -16,6 +16,7 @@ _P95 = ("ttft_p95_seconds", "p95 time to first token")
 _FIRST_TOKEN = ("ttft_p95_seconds", "time to first token")
 # A workload's title, and for each chart a field of `Row` with its caption.
 _CHARTS = {
+    "workday": ("A working day", ("user_waited_over_new", "waited / new, user messages"), _P95),
     "swarm": ("Sub-agent swarm", _OVER_FLOOR, _P95),
     "crowd": ("More agents than slots", _OVER_FLOOR, _P95),
     "history": ("Long history", ("decode_calls", "decode calls"), _FIRST_TOKEN),

@@ -43,6 +43,12 @@ def print_table(rows: Sequence[Row]) -> None:
             table.add_row(row.workload if row is group[0] else "", row.arm, *counts, *times)
         table.add_section()
     Console().print(table, FLOOR_NOTE)
+    for row in (row for row in rows if not math.isnan(row.waited_over_new)):
+        Console().print(
+            f"{row.workload}, {row.arm}: waited for {row.waited_over_new:.2f} times the new tokens, "
+            f"and after a user message for {row.user_waited_over_new:.2f} times.",
+            highlight=False,
+        )
 
 
 def raise_on_failures(rows: Sequence[Row]) -> None:

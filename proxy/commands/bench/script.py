@@ -1,7 +1,8 @@
-"""A workload as data. Replies never feed back into it, so every arm gets the same prompts."""
+"""A workload as data. Its replies are scripted, so every arm gets the same prompts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from proxy.commands.bench.voice import Voice
 from proxy.llama.client import Json
 
 
@@ -9,9 +10,11 @@ from proxy.llama.client import Json
 class Turn:
     body: Json
     headers: dict[str, str] = field(default_factory=dict)
+    reply: Json | None = None  # the server is made to say this, and later turns send back what it said
+    pause_s: float = 0.0  # before it is sent
 
     def with_options(self, **options: object) -> "Turn":
-        return Turn(self.body | options, self.headers)
+        return replace(self, body=self.body | options)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class Workload:
     script: Step
     before_restart: Step | None = None  # played first and not measured
     min_slots: int = 1
+    voice: Voice | None = None  # of the server, for scripted replies
+
+    @property
+    def is_spoken(self) -> bool:
+        return any(turn.reply for turn in self.turns)
 
     @property
     def earlier_turns(self) -> list[Turn]:

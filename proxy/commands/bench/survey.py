@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from proxy.commands.bench.arms import Stage
 from proxy.commands.bench.client import open_session
 from proxy.commands.bench.meter import BenchError, read_counters, tokenized_prompts
 from proxy.commands.bench.script import Workload
+from proxy.commands.bench.voice import Voice, find_voice
 from proxy.commands.bench.workloads import fresh_salt, standard
 from proxy.llama.client import Llama, Refused, bearer
 
@@ -19,6 +20,7 @@ class Survey:
     slots: int
     context_tokens: int  # of one slot
     obstacles: dict[str, str]  # why a workload cannot run here, by its name
+    voice: Voice | None = field(default=None, repr=False)
 
 
 def survey(stage: Stage, names: Sequence[str], seed: int) -> Survey:
@@ -36,7 +38,7 @@ async def _survey(stage: Stage, names: Sequence[str], seed: int) -> Survey:
         await read_counters(server)
         props = await server.get("/props")
         slots, context = props["total_slots"], props["default_generation_settings"]["n_ctx"]
-        obstacles = {}
+        obstacles, voice = {}, None
         for workload in standard(names, slots, seed, fresh_salt()):
             if workload.before_restart and not stage.restart:
                 obstacles[workload.name] = "it restarts the server, so give the server's command in place of a URL"
@@ -44,7 +46,9 @@ async def _survey(stage: Stage, names: Sequence[str], seed: int) -> Survey:
                 obstacles[workload.name] = f"it needs {workload.min_slots} slots and the server has {slots}: raise -np"
             elif (needed := await _context_needed(server, workload)) > context:
                 obstacles[workload.name] = f"it needs {needed} tokens of context and a slot has {context}: raise -c"
-        return Survey(PurePath(props["model_path"]).name, slots, context, obstacles)
+            elif workload.is_spoken and (voice := await find_voice(server)) is None:
+                obstacles[workload.name] = "this build and template cannot be made to generate a scripted tool call"
+        return Survey(PurePath(props["model_path"]).name, slots, context, obstacles, voice)
 
 
 async def _context_needed(server: Llama, workload: Workload) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import orjson
 
 from proxy.commands.bench.script import Beside, InOrder, Step, Together, Turn, Workload
+from proxy.commands.bench.voice import TOOL, scripted
 from proxy.llama.client import Json
 
 # Each is one token in common vocabularies, so a count of words is a count of tokens.
@@ -178,12 +179,42 @@ def restart(seed: int = 0, salt: str = "", *, conversation_tokens: int = 3000, t
     return Workload("restart", agent.ask(turn_tokens), before_restart=earlier)
 
 
-NAMES = ("swarm", "crowd", "history", "beside", "restart")
+def workday(
+    seed: int = 0,
+    salt: str = "",
+    *,
+    user_messages: int = 5,
+    tool_steps: int = 3,
+    system_tokens: int = 1500,
+    result_tokens: int = 250,
+    reply_tokens: int = 160,
+    pause_s: float = 5.0,
+) -> Workload:
+    """One person at one agent. Half of each reply is thoughts, and a tool takes a quarter of a pause."""
+    writer = _Writer("workday", seed, salt)
+    headers, turns, half = writer.session(), list[Step](), reply_tokens // 2
+    messages: list[Json] = [{"role": "system", "content": writer.opening(system_tokens - _TOOL_TOKENS)}]
+    for _ in range(user_messages):
+        messages.append({"role": "user", "content": writer.words(40)})
+        for step in range(tool_steps + 1):
+            tool_input, call_id = writer.words(4) if step < tool_steps else None, writer.identifier()
+            reply = scripted(writer.words(half), writer.words(half // 8 if tool_input else half), tool_input, call_id)
+            body = {"model": "local", "messages": list(messages), "tools": [TOOL], "temperature": 0, "stream": True}
+            waits_s = pause_s / 4 if step else pause_s * bool(turns)
+            turns.append(Turn(body | {"max_tokens": 2 * reply_tokens + 100}, headers, reply, waits_s))
+            messages.append(reply)
+            if tool_input:
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": writer.words(result_tokens)})
+    return Workload("workday", InOrder(turns))
+
+
+NAMES = ("workday", "swarm", "crowd", "history", "beside", "restart")
 
 
 def standard(names: Sequence[str], slots: int, seed: int = 0, salt: str = "") -> list[Workload]:
     """The named workloads at their published sizes, for a server with this many slots."""
     everything = (
+        workday(seed, salt),
         swarm(seed, salt),
         crowd(seed, salt, agents=2 * slots),
         long_history(seed, salt),

@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct as a GGUF file, converted from its publisher's weights. Needs the `demo` extra."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
@@ -37,7 +38,9 @@ def vocabulary() -> tuple[list[str], list[str], set[int]]:
     return tokens, merges, {token["id"] for token in spec["added_tokens"]}
 
 
-def start_model(name: str, arch: str, shape: tuple[int, ...], context: int) -> gguf.GGUFWriter:
+def start_model(
+    name: str, arch: str, shape: tuple[int, ...], context: int, tags: Sequence[str] = ()
+) -> gguf.GGUFWriter:
     """A GGUF header with SmolLM2's vocabulary and the tool-calling template."""
     width, ffn, heads, kv_heads, layers = shape
     tokens, merges, control = vocabulary()
@@ -56,10 +59,11 @@ def start_model(name: str, arch: str, shape: tuple[int, ...], context: int) -> g
     out.add_layer_norm_rms_eps(1e-5)
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
-    out.add_token_list(tokens)
+    out.add_token_list([*tokens, *tags])
     out.add_token_merges(merges)
     kinds = gguf.TokenType
-    out.add_token_types([kinds.CONTROL if i in control else kinds.NORMAL for i in range(len(tokens))])
+    own = [kinds.CONTROL if i in control else kinds.NORMAL for i in range(len(tokens))]
+    out.add_token_types(own + [kinds.USER_DEFINED] * len(tags))
     out.add_bos_token_id(1)
     out.add_eos_token_id(2)
     out.add_add_bos_token(False)

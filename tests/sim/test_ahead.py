@@ -1,0 +1,137 @@
+"""Working ahead, at real size."""
+
+import statistics
+from dataclasses import replace
+
+import pytest
+
+from policies.engine import Limits
+from policies.prompts.profiles import Hints
+from policies.views import Feature
+from tests.sim import arms
+from tests.sim.chat import TEMPLATES, Chat, Message, text
+from tests.sim.fronts import Ask
+from tests.sim.sessions import Habits
+from tests.sim.setups import MACHINES, Setup
+
+RTX, HYBRID = MACHINES["rtx3090"], MACHINES["strix-qwen"]
+EACH_MACHINE = pytest.mark.parametrize("machine", MACHINES.values(), ids=list(MACHINES))
+PATIENT = Habits(user_messages=6, system_tokens=15000, pause_s=3000)
+
+
+def one_slot(machine=RTX, **options):
+    return Setup(machine, slots=1, context=131072, **options)
+
+
+def user_messages(front):
+    return [ask for ask in front.asks if ask.kind == "user message"]
+
+
+def after_a_long_loop(front, result_tokens=30000):
+    """Returns the request that got the final answer."""
+    chat = Chat(TEMPLATES["rewriting"], (Message("system", text(5000)), Message("user", text(100))))
+    call = Ask(chat, Message("assistant", text(50), text(200), calls_tool=True), hints=Hints(1))
+    last = Ask(
+        chat.then(call.reply, Message("tool", text(result_tokens))),
+        Message("assistant", text(300), text(200)),
+        hints=Hints(1),
+    )
+    front.clock.finish(arms.asking(front, call, last))
+    return last
+
+
+def ask_after(front, pause_s, chat, hints=Hints(1)):  # noqa: B008
+    front.clock.finish(arms.sleeping(pause_s))
+    front.clock.finish(arms.asking(front, ask := Ask(chat, Message("assistant", text(10)), hints=hints)))
+    assert ask.error is None and not ask.task.is_wrong
+    return ask
+
+
+@EACH_MACHINE
+@pytest.mark.parametrize("slots", [1, None])
+def test_a_user_message_waits_only_for_itself(machine, slots):
+    front = arms.work(arms.usher(Setup(machine, slots=slots, context=131072)), PATIENT)
+    assert all(ask.waited_tokens <= ask.new_tokens + 16 for ask in user_messages(front))
+    assert front.tallies["ahead_tokens wasted"] < front.tallies["ahead_tokens used"] / 100
+
+
+def test_it_can_be_turned_off():
+    front = arms.work(arms.usher(one_slot(), limits=Limits(without=(Feature.WORK_AHEAD,))), PATIENT)
+    assert statistics.median(ask.waited_tokens for ask in user_messages(front)) > 1000
+    assert not front.tallies["ahead_tokens prefilled"]
+
+
+def test_a_template_that_keeps_thoughts_needs_next_to_nothing():
+    front = arms.work(arms.usher(one_slot()), replace(PATIENT, template=TEMPLATES["keeping"]))
+    assert front.tallies["ahead_tokens prefilled"] < 20
+
+
+@pytest.mark.parametrize("pause_s", [5, 10, 20])
+def test_it_keeps_its_progress_and_a_stranger_waits_for_one_chunk(pause_s):
+    def waits(front):
+        last = after_a_long_loop(front)
+        stranger = ask_after(front, pause_s, Chat(TEMPLATES["plain"], (Message("user", text(50)),)), Hints(2))
+        return stranger.first_token_s, ask_after(
+            front, 0, last.chat.then(last.reply, Message("user", text(50)))
+        ).waited_tokens
+
+    (stranger_s, tokens), (direct_s, direct_tokens) = (
+        waits(arm(Setup(RTX, context=131072))) for arm in (arms.usher, arms.direct)
+    )
+    assert stranger_s < 2 + min(direct_s, 0.5)
+    assert tokens < direct_tokens - 500 * (pause_s - 4)
+
+
+def test_asking_again_loads_the_old_state():
+    last = after_a_long_loop(front := arms.usher(one_slot()))
+    assert ask_after(front, 600, last.chat).waited_tokens < 10 < 30000 < front.tallies["ahead_tokens wasted"]
+
+
+def test_where_the_old_state_cannot_be_kept_a_client_that_goes_back_is_left_alone():
+    last = after_a_long_loop(front := arms.usher(one_slot(ram_mib=0)))
+    assert ask_after(front, 600, last.chat).waited_tokens > 30000
+    assert ask_after(front, 600, last.chat).waited_tokens < 10
+
+
+def test_guessing_stops_for_a_client_that_never_sends_the_reply_back():
+    front, chat = arms.usher(one_slot()), Chat(TEMPLATES["rewriting"], (Message("user", text(500)),))
+    for _ in range(12):
+        front.clock.finish(arms.asking(front, Ask(chat, Message("assistant", text(500), text(50)))))
+        front.clock.finish(arms.sleeping(60))
+        chat = chat.then(Message("assistant", text(500)), Message("user", text(50)))
+    assert front.log.count("worked ahead") == 3
+
+
+def test_a_conversation_returns_after_its_title():
+    front = arms.work(arms.usher(one_slot()), replace(PATIENT, titles=1))
+    assert all(ask.job.steps == ("forward",) and ask.first_token_s < 1.5 for ask in user_messages(front))
+
+
+def test_a_title_waits_for_the_turn_but_not_for_ever():
+    front, hints = arms.usher(one_slot()), Hints(1, is_known_client=True)
+    chat = Chat(TEMPLATES["plain"], (Message("user", text(5000)),))
+    title = Ask(
+        Chat(chat.template, (Message("user", text(300)),), False),
+        Message("assistant", text(300)),
+        hints=replace(hints, is_side=True),
+    )
+
+    def agent(chat):
+        yield 0.05
+        for _ in range(40):
+            ask = yield front.ask(Ask(chat, Message("assistant", text(100), calls_tool=True), hints=hints))
+            chat = chat.then(ask.reply, Message("tool", text(50)))
+
+    front.clock.finish(arms.asking(front, title), agent(chat))
+    assert front.asks[1].started_at < front.asks[1].sent_at + 0.1
+    assert (title.error, 20 < title.seconds < 45) == (None, True)
+
+
+def test_a_parent_outlasts_a_chat_that_was_idle_for_less_long():
+    front = arms.usher(Setup(HYBRID, slots=2, context=131072))
+    parent, other, child = (Chat(TEMPLATES["keeping"], (Message("user", text(5000)),)) for _ in range(3))
+    front.clock.finish(
+        arms.asking(front, call := Ask(parent, Message("assistant", text(9), calls_tool=True), hints=Hints(1)))
+    )
+    ask_after(front, 200, other, Hints(2))
+    assert ask_after(front, 20, child, Hints(3, parent=1)).job.slot != call.job.slot
