@@ -25,6 +25,8 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     side_prompts: tuple[str, ...] = ()
     side_system_prompts: tuple[str, ...] = ()
     keep_alive: KeepAlive | None = None
+    openings: tuple[str, ...] = ()
+    side_openings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +54,13 @@ def built_in_profiles() -> list[Profile]:
     return [parse_profile(path.read_bytes()) for path in paths]
 
 
-def profile_for(headers: Mapping[str, str], profiles: Sequence[Profile]) -> Profile:
+def profile_for(headers: Mapping[str, str], profiles: Sequence[Profile], chat: Json | None = None) -> Profile:
     """`headers` must ignore case."""
     agent = headers.get("user-agent", "").lower()
-    by_agent = (p for p in profiles if any(part.lower() in agent for part in p.user_agent))
+    by_agent = (p for p in profiles if any(_names_agent(part.lower(), agent) for part in p.user_agent))
     by_header = (p for p in profiles if any(name in headers for name in p.conversation_headers))
-    return next(by_agent, None) or next(by_header, profiles[-1])
+    by_text = (p for p in profiles if chat and (_opens_with(p.openings, chat) or _opens_side_request(p, chat)))
+    return next(by_agent, None) or next(by_header, None) or next(by_text, profiles[-1])
 
 
 def read_hints(profile: Profile, headers: Mapping[str, str], chat: Json | None) -> Hints:
@@ -76,8 +79,28 @@ def read_hints(profile: Profile, headers: Mapping[str, str], chat: Json | None) 
     )
 
 
+def _names_agent(part: str, agent: str) -> bool:
+    return agent.startswith(part[1:]) if part.startswith("^") else part in agent
+
+
+def _first_texts(chat: Json) -> list[str]:
+    return [text_of(message.get("content"))[:_MARKER_REACH].lower() for message in chat["messages"][:2]]
+
+
+def _opens_with(openings: tuple[str, ...], chat: Json) -> bool:
+    starts = tuple(opening.lower() for opening in openings)
+    return bool(starts) and any(text.lstrip().startswith(starts) for text in _first_texts(chat))
+
+
+def _opens_side_request(profile: Profile, chat: Json) -> bool:
+    """A chat that quotes such a prompt, or goes on after it, is a person's."""
+    return len(chat["messages"]) <= 2 and not chat.get("tools") and _opens_with(profile.side_openings, chat)
+
+
 def _reads_like_side_request(profile: Profile, chat: Json) -> bool:
-    texts = [text_of(message.get("content"))[:_MARKER_REACH].lower() for message in chat["messages"][:2]]
+    if _opens_side_request(profile, chat):
+        return True
+    texts = _first_texts(chat)
     if any(marker.lower() in text for marker in profile.side_system_prompts for text in texts[:1]):
         return True
     return not chat.get("tools") and any(marker.lower() in text for marker in profile.side_prompts for text in texts)

@@ -38,6 +38,12 @@ USAGES = {
     "claude": Usage("exports.sh", "-p", "--continue -p"),
     "qwen": Usage(".qwen/settings.json", "-p", "--continue -p", {"QWEN_USAGE_STATISTICS_ENABLED": "0"}),
 }
+AIDER = "--no-git --no-pretty --no-check-update --no-analytics --no-show-release-notes --restore-chat-history --message"
+# These have tests of their own.
+OTHER_USAGES = {
+    "pi": Usage(".pi/agent/models.json", "-p", "--continue -p", {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"}),
+    "aider": Usage("exports.sh", AIDER, AIDER, {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}),
+}
 EVERY_CLIENT = [
     pytest.param(name, marks=pytest.mark.extended if name == "opencode" else pytest.mark.clients) for name in USAGES
 ]
@@ -52,7 +58,7 @@ class Result:
 
 class Agent:
     def __init__(self, name: str, home: Path, url: str, *connect_flags: str, keeps_own_timeouts: bool = False):
-        self.name, self.home, self.usage = name, home, USAGES[name]
+        self.name, self.home, self.usage = name, home, (USAGES | OTHER_USAGES)[name]
         self.program = client_path(name)
         self.process = None
         for folder in ("project", "tmp", Path(self.usage.config_file).parent):
@@ -61,7 +67,12 @@ class Agent:
         self.env = {"HOME": str(home), "TMPDIR": str(home / "tmp"), "PATH": f"{node_bin()}:/usr/bin:/bin"}
         self.env |= self.usage.offline
         command = [USHER, "connect", name, "--url", url, *connect_flags]
-        config = subprocess.run(command, env=self.env, stdout=subprocess.PIPE, text=True, check=True).stdout
+        printed = subprocess.run(command, env=self.env, capture_output=True, text=True, check=False)
+        assert printed.returncode == 0, printed.stderr
+        config = printed.stdout
+        if name == "aider":  # which would otherwise download a list of models
+            [metadata] = (line for line in printed.stderr.splitlines() if line.startswith("{"))
+            (home / ".aider.model.metadata.json").write_text(metadata)
         (home / self.usage.config_file).write_text(TIMEOUT_SETTING.sub("", config) if keeps_own_timeouts else config)
 
     def start(self, prompt: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,12 +19,16 @@ PACKAGES = {
     "codex": "@openai/codex",
     "claude": "@anthropic-ai/claude-code",
     "qwen": "@qwen-code/qwen-code",
+    "pi": "@earendil-works/pi-coding-agent",
 }
+AIDER_VERSION = "0.86.2"  # from PyPI
 VERSIONS = json.loads(Path(__file__).with_name("package.json").read_text())["dependencies"]
 
 
 def client_path(name: str) -> Path:
     """Each has a folder of its own, so that a run of one client's tests downloads no other."""
+    if name == "aider":
+        return _installed(f"aider-{AIDER_VERSION}", _install_aider) / "bin" / name
     package = PACKAGES[name]
     folder = _installed(f"{name}-{VERSIONS[package]}", lambda folder: _install_package(package, folder))
     return folder / "node_modules" / ".bin" / name
@@ -57,3 +62,8 @@ def _install_package(package: str, folder: Path) -> None:
     env = os.environ | {"PATH": f"{node_bin()}{os.pathsep}{os.environ['PATH']}"}
     command = [node_bin() / "npm", "install", "--no-package-lock", "--no-audit", "--no-fund"]
     subprocess.run(command, cwd=folder, env=env, check=True)
+
+
+def _install_aider(folder: Path) -> None:
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin" / "pip", "install", "--quiet", f"aider-chat=={AIDER_VERSION}"], check=True)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 
 import pytest
@@ -36,7 +37,7 @@ def ask_running_qwen(agent, prompt):
     return results()[-1]
 
 
-@pytest.mark.parametrize("name", EVERY_CLIENT)
+@pytest.mark.parametrize("name", [*EVERY_CLIENT, pytest.param("pi", marks=pytest.mark.clients)])
 def test_second_turn_is_warm(name, rig, server, shim, connect):
     proxy = rig.proxy(shim.url)
     agent = connect(name, proxy)
@@ -73,3 +74,20 @@ def test_resumed_qwen_starts_from_a_snapshot(rig, server, shim, connect):
     print(f"prefilled {prefilled_cold} tokens, then {server.prefilled() - prefilled_cold}")
     assert answer.split() == shim.calls[-1].answer.split()
     assert server.prefilled() - prefilled_cold < prefilled_cold / 5
+
+
+@pytest.mark.clients
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="aider needs Python 3.12 or older")
+def test_aider_is_recognised_by_its_prompt(rig, server, shim, connect):
+    proxy = rig.proxy(shim.url)
+    agent = connect("aider", proxy)
+
+    ask_anew(agent, "Name a colour.")
+    prefilled_cold = server.prefilled()
+    shown = ask_anew(agent, "Name another.")
+
+    print(f"prefilled {prefilled_cold} tokens, then {server.prefilled() - prefilled_cold}")
+    assert " ".join(shim.calls[-1].answer.split()) in " ".join(shown.split())
+    first, second = proxy.status()["requests"]
+    assert {(request["client"], request["role"]) for request in (first, second)} == {("aider", "main")}
+    assert (second["conversation"], second["slot"]) == (first["conversation"], first["slot"])

@@ -1,0 +1,3 @@
+from proxy.commands.connect.command import connect
+
+__all__ = ["connect"]
