@@ -22,7 +22,7 @@ USER 10001:10001
 EXPOSE 8081
 # Not /usher/ready: restarting the proxy does nothing for a server that is down or loading.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15s CMD ["python3", "-c", "\
-import os, urllib.request as http; \
-http.build_opener(http.ProxyHandler({})).open('http://' + os.environ['USHER_LISTEN'] + '/usher/health')"]
+import os, urllib.request as http; from proxy.addresses import listen_address, url_of; \
+http.build_opener(http.ProxyHandler({})).open(url_of(*listen_address(os.environ['USHER_LISTEN'])) + '/usher/health')"]
 ENTRYPOINT ["usher"]
 CMD ["serve"]

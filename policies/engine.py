@@ -85,6 +85,13 @@ class Engine:
         self._catalog.budget.load(event.writes)
         return []
 
+    def _store_changed(self, event: events.StoreChanged) -> list[Runner]:
+        for name in event.removed:
+            self._catalog.drop(name)
+        self._catalog.load(event.snapshots, event.models, self._now)
+        self._catalog.budget.load(event.writes)
+        return []
+
     def _server_connected(self, event: events.ServerConnected) -> list[Runner]:
         server = Server(event.server, event.info, event.readings, self._catalog, self._jobs, self._out, self._now)
         server.caps.is_awaited, server.caps.without = event.is_awaited, self._endings.limits.without
@@ -234,6 +241,7 @@ class Engine:
 
 _HANDLERS: dict[type, Callable[[Engine, Any], list[Runner]]] = {
     events.StoreOpened: Engine._store_opened,
+    events.StoreChanged: Engine._store_changed,
     events.ServerConnected: Engine._server_connected,
     events.ServerLost: Engine._server_lost,
     events.SlotsPolled: Engine._slots_polled,

@@ -30,6 +30,7 @@ class ModelInfo:
     context_tokens: int  # of one slot
     ubatch: int
     probe_tokens: Tokens  # `PROBE_TEXT` in its vocabulary
+    name: str = ""
     can_save: bool = False
     has_adapters: bool = False
     has_projector: bool = False
@@ -75,7 +76,17 @@ class StoreOpened:
     models: tuple[StoredModel, ...]
     has_folder: bool
     is_persistent: bool
-    writes: tuple[tuple[float, int], ...] = ()  # the time and size of each recent save
+    writes: tuple[tuple[float, int], ...] = ()  # the time and size of each recent save by another run
+
+
+@dataclass(frozen=True, slots=True)
+class StoreChanged:
+    """By another process that uses the same folder."""
+
+    snapshots: tuple[Snapshot, ...]  # new or changed
+    removed: tuple[str, ...]
+    models: tuple[StoredModel, ...]
+    writes: tuple[tuple[float, int], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +189,7 @@ class DrainEnded:
 
 Event = (
     StoreOpened
+    | StoreChanged
     | ServerConnected
     | ServerLost
     | SlotsPolled

@@ -52,6 +52,6 @@ class StoredModel:
     fingerprint: Logprobs
     settings: str | None  # those that change the state; None if they are not known
     predates_references: bool = False
-    proven_window: tuple[float, float] | None = (
-        None  # once a padded file has passed its test: the fixed bytes, and those a token
-    )
+    # Once a padded file has passed its test: the fixed bytes, and those a token.
+    proven_window: tuple[float, float] | None = None
+    name: str = ""  # for people

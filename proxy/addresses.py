@@ -4,6 +4,8 @@ import socket
 
 from yarl import URL
 
+SERVER_PORTS = (8080, 9931)  # llama-server's default, and the one that it has announced
+
 
 def upstream_url(text: str) -> str:
     """The server's root, from a URL with or without a scheme, a trailing `/` or `/v1`."""
@@ -31,3 +33,19 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def is_listening(port: int) -> bool:
+    """On loopback."""
+    with socket.socket() as probe:
+        probe.settimeout(0.5)
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def first_listening(*ports: int) -> str:
+    """The URL of the first that is in use, or else of the first."""
+    return f"http://127.0.0.1:{next(filter(is_listening, ports), ports[0])}"
+
+
+def url_of(host: str, port: int, scheme: str = "http") -> str:
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -6,9 +6,11 @@ import click
 
 # Loaded on demand, so that `serve` starts without the other commands' imports.
 _COMMANDS = {
+    "run": "proxy.commands.serve.command",
     "serve": "proxy.commands.serve.command",
     "connect": "proxy.commands.connect",
     "status": "proxy.commands.status",
+    "snapshots": "proxy.commands.snapshots",
     "doctor": "proxy.commands.doctor.command",
     "bench": "proxy.commands.bench.command",
     "demo": "proxy.commands.demo",
@@ -29,4 +31,10 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="llama-usher")
 def main() -> None:
-    """A reverse proxy between coding agents and llama-server."""
+    """A reverse proxy between coding agents and llama-server.
+
+    \b
+      usher run llama-server -m model.gguf    put it before your own command
+      usher connect opencode                  print an agent's configuration
+      usher status                            see what it has saved you
+    """

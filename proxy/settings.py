@@ -1,5 +1,6 @@
-"""What `usher serve` was told. The options in `commands/serve` give the defaults and the help."""
+"""What `usher run` or `usher serve` was told. The options in `commands/serve` give the defaults and the help."""
 
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,9 +10,21 @@ from policies.views import Feature
 
 
 @dataclass(frozen=True, slots=True)
+class Front:
+    """How clients reach the proxy."""
+
+    hosts: tuple[str, ...]  # a path that ends in .sock is a Unix socket
+    port: int
+    prefix: str = ""
+    tls: ssl.SSLContext | None = None
+    reuses_port: bool = False
+    is_drop_in: bool = False  # it stands in for the server, so it answers as that would
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     upstream: tuple[str, ...]
-    listen: tuple[str, int]
+    front: Front
     upstream_api_key: str | None = field(repr=False)
     ubatch: int
     tokenizer: str | None

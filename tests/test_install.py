@@ -1,5 +1,6 @@
 """A wheel, an install from git, and one with the oldest dependencies all serve from outside the checkout."""
 
+import os
 import ssl
 import subprocess
 import sys
@@ -57,3 +58,16 @@ def test_an_installed_usher_serves(rig, monkeypatch, self_signed_url, source):
     assert not proxy.events("using the server's tokenizer")
     subprocess.run(["env/bin/usher", "status", "--url", proxy.url], check=True)
     assert "doctor" in subprocess.run(["env/bin/usher", "--help"], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("platform", "has_uvloop"), [("windows", False), ("aarch64-apple-darwin", True), ("x86_64-apple-darwin", True)]
+)
+def test_the_dependencies_have_wheels_for_other_systems(platform, has_uvloop):
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--only-binary", ":all:", "--python-platform", platform]
+    env = os.environ | {"UV_NATIVE_TLS": "1"}
+    pins = subprocess.run(
+        [*command, ROOT / "pyproject.toml"], stdout=subprocess.PIPE, text=True, check=True, env=env
+    ).stdout
+    assert "aiohttp==" in pins and ("uvloop==" in pins) is has_uvloop

@@ -9,15 +9,18 @@ from policies.records import BUDGET_PERIOD_S
 class WriteBudget:
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
-        self._writes: deque[tuple[float, int]] = deque()  # times and sizes, oldest first
+        self._own: list[tuple[float, int]] = []  # times and sizes
+        self._writes: deque[tuple[float, int]] = deque()  # with those of other runs, oldest first
         self._spent_bytes = 0
         self._wanted_bytes = 1  # of the last save, if that was refused
 
-    def load(self, writes: Iterable[tuple[float, int]]) -> None:
-        for at, size_bytes in sorted(writes):
-            self.spend(size_bytes, at)
+    def load(self, others: Iterable[tuple[float, int]]) -> None:
+        """In place of those that it was given before."""
+        self._writes = deque(sorted([*self._own, *others]))
+        self._spent_bytes = sum(size_bytes for _, size_bytes in self._writes)
 
     def spend(self, size_bytes: int, now: float) -> None:
+        self._own = [*(each for each in self._own if each[0] > now - BUDGET_PERIOD_S), (now, size_bytes)]
         self._writes.append((now, size_bytes))
         self._spent_bytes += size_bytes
 

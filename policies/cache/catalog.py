@@ -53,7 +53,7 @@ class Catalog:
         return sum(snapshot.size_bytes for snapshot in self.snapshots.values())
 
     def load(self, snapshots: Iterable[Snapshot], models: Iterable[StoredModel], now: float) -> None:
-        self.models = {model.namespace: model for model in models}
+        self.models = {model.namespace: model for model in models} | self.models
         for snapshot in snapshots:
             self._put(snapshot)
         self._make_room(0, now)

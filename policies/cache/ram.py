@@ -10,7 +10,7 @@ from policies.conversations.registry import Conversation
 from policies.views import Role
 
 _MAX_ENTRIES = 64
-_MAX_CHECKPOINTS, _CHECKPOINTS_A_TURN = 32, 3
+_MAX_CHECKPOINTS, _CHECKPOINTS_A_CALL = 32, 3
 
 
 class RamCache:
@@ -48,6 +48,6 @@ class RamCache:
         return entry
 
     def _size_bytes(self, cache: SlotCache) -> float:
-        (fixed, per_token), turns = self._caps.state_bytes, cache.conversation.turns if cache.conversation else 1
-        checkpoints = min(_MAX_CHECKPOINTS, _CHECKPOINTS_A_TURN * turns) * self._caps.memory.uses_checkpoints
+        fixed, per_token = self._caps.state_bytes
+        checkpoints = min(_MAX_CHECKPOINTS, _CHECKPOINTS_A_CALL * cache.calls) * self._caps.memory.uses_checkpoints
         return fixed * (1 + checkpoints) + per_token * cache.held_tokens

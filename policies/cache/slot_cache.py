@@ -51,6 +51,7 @@ class SlotCache:
     ending: Ending = Ending.EXACT
     held_tokens: int = 0
     checkpoints: list[int] = field(default_factory=list)
+    calls: int = 0  # that have built it, each of which may have left checkpoints
     has_older_checkpoints: bool = False  # than those listed, unless the server has dropped them
     persisted: Persisted = Persisted.NO
     window_floor: int = 0  # restored from a file that lacks what a rollback below this would need
@@ -86,5 +87,5 @@ class SlotCache:
         self.checkpoints = known[-_TRUSTED_CHECKPOINTS:]
         self.has_older_checkpoints = reused > 0 and (self.has_older_checkpoints or known != self.checkpoints)
         self.tokens, self.ending, self.held_tokens = tokens, ending, held
-        self.is_known = True
+        self.is_known, self.calls = True, self.calls + 1 if reused else 1
         self.is_sound = self.idle_during_launch = False

@@ -119,7 +119,7 @@ def _find_namespace(attempt: Attempt, server: Server) -> Decision | None:
             own = replace(model, settings=settings if model.settings is None else model.settings)
             break
     caps.namespace = own.namespace or catalog.new_namespace()
-    catalog.keep_model(replace(own, namespace=caps.namespace))
+    catalog.keep_model(replace(own, namespace=caps.namespace, name=server.info.name))
     for snapshot in catalog.in_namespace(caps.namespace):
         trust.observe_snapshot(snapshot, caps)
     return None

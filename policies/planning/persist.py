@@ -4,6 +4,7 @@ from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.memory import NO_CHECKPOINTS
 from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import Erase, Prefill, Save
+from policies.planning import tiers
 from policies.planning.rules import (
     Decision,
     Plan,
@@ -93,6 +94,10 @@ def _render(attempt: Attempt, server: Server) -> Decision | None:
     return RenderFirst(prompt, with_cut_points=True) if prompt and prompt.lacks(cut_points=True) else None
 
 
+def _fetch_from_ram(attempt: Attempt, server: Server) -> Decision | None:
+    return tiers.load_from_ram(attempt, server) if server.is_parting and attempt.cache.prompt is None else None
+
+
 def _save_next_cut(attempt: Attempt, server: Server) -> Decision | None:
     job, slot = attempt.job, attempt.slot
     assert slot is not None
@@ -126,6 +131,7 @@ RULES: tuple[Rule, ...] = (
     _yield_to_a_request,
     wait_for_poll,
     _render,
+    _fetch_from_ram,
     _save_next_cut,
     _erase,
 )

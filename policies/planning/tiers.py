@@ -3,7 +3,7 @@
 from policies.cache import trust
 from policies.cache.catalog import Match
 from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
-from policies.cache.slot_cache import Ending, Persisted
+from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import Erase, Prefill, Restore
 from policies.planning import stops
 from policies.planning.rules import (
@@ -30,19 +30,15 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
     job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
     if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
         return None
-    forecast = server.forecasts.pending.get(conversation)
-    is_old = (
-        not job.goes_on and job.goal is Goal.SERVE and forecast is not None and forecast.kept_as in server.ram.entries
-    )
-    owner = forecast.kept_as if is_old and forecast and forecast.kept_as else conversation
-    if (entry := server.ram.entries.get(owner)) is None:
+    entry = server.ram.take(conversation)
+    is_whole = entry is not None and job.extends and (job.goal is Goal.SERVE or entry.prompt is job.prompt)
+    shared = 0 if entry is None else common_prefix(entry.tokens, job.tokens or entry.tokens)
+    shared = entry.held_tokens if entry is not None and is_whole else shared
+    if (old := _state_before_the_guess(attempt, entry, server)) is not None:
+        entry, shared = old, server.reusable(job, old)
+    if entry is None or shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
         return None
-    is_whole = job.extends and not is_old and (job.goal is Goal.SERVE or entry.prompt is job.prompt)
-    shared = entry.held_tokens if is_whole else common_prefix(entry.tokens, job.tokens or entry.tokens)
-    is_better = shared * 4 >= entry.held_tokens and shared >= attempt.position + MIN_GAIN_TOKENS
-    if not is_old or is_better:
-        server.ram.take(owner)
-    if not is_better or not server.swap_pays(entry.held_tokens):
+    if not server.swap_pays(entry.held_tokens):
         return None
 
     def expect_it(_: object = None) -> None:
@@ -51,11 +47,27 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
         attempt.position = server.reusable(job, entry)
         attempt.swapped_tokens += entry.held_tokens
 
-    if is_old or not server.would_swap(slot.cache, job):
-        wrong_guess = [Step("scrub", Erase(), "scrub")] * is_old
-        return [*wrong_guess, Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
+    is_dropped = old is not None or server.is_parting  # what the slot holds now
+    if is_dropped or not server.would_swap(slot.cache, job):
+        erase = [Step("scrub", Erase(), "scrub")] * is_dropped
+        return [*erase, Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
     expect_it()
     return None
+
+
+def _state_before_the_guess(attempt: Attempt, latest: SlotCache | None, server: Server) -> SlotCache | None:
+    """Takes it from the RAM cache, if it suits this request better than what was worked ahead."""
+    job, forecast = (
+        attempt.job,
+        server.forecasts.pending.get(attempt.job.conversation) if attempt.job.conversation else None,
+    )
+    if job.goal is not Goal.SERVE or forecast is None or forecast.kept_as not in server.ram.entries:
+        return None
+    assert forecast.kept_as is not None
+    old = server.ram.entries[forecast.kept_as]
+    gain = server.reusable(job, old) - (server.reusable(job, latest) if latest else attempt.position)
+    pays = server.costs.prefill_seconds(gain - MIN_GAIN_TOKENS) > server.costs.swap_seconds(old.held_tokens, server.now)
+    return server.ram.take(forecast.kept_as) if pays else None
 
 
 def avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:

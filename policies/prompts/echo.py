@@ -4,11 +4,12 @@ import contextlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from policies.prompts.fingerprint import Json, text_of
 from policies.prompts.tokens import common_prefix
 
-_EDGE_CHARS = 16
+_MIN_REMINDER_CHARS, _MIN_SHARED_CHARS = 12, 24
 _MAX_REMINDERS = 4
 _SPELLINGS: dict[str, Callable[[str], str]] = {
     "verbatim": lambda text: text,
@@ -18,7 +19,7 @@ _SPELLINGS: dict[str, Callable[[str], str]] = {
     "sorted": lambda text: json.dumps(json.loads(text), ensure_ascii=False, separators=(",", ":"), sort_keys=True),
 }
 
-Reminder = tuple[str, str]  # how it begins and ends, since what lies between may vary
+Reminder = tuple[str, str]  # its text and ""; or, once it has been seen to vary, how it begins and ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +36,11 @@ class Echo:
 
 def next_history(echo: Echo, messages: list[Json], reply: Json) -> list[Json]:
     """The next request's messages, up to those that are new."""
-    history = []
-    for message in messages:
+    history, latest = [], _latest(messages)
+    for index, message in enumerate(messages):
         if message["role"] == "assistant":
             history.append(message if echo.keeps_earlier_thoughts else _without_thoughts(message))
-        elif not history or (kept := _without_reminders(message, echo.reminders)) is message:
+        elif index < latest or (kept := _without_reminders(message, echo.reminders)) is message:
             history.append(message)
         elif kept["content"]:
             history.append(kept)
@@ -53,29 +54,28 @@ def next_history(echo: Echo, messages: list[Json], reply: Json) -> list[Json]:
 
 def learn(echo: Echo, before: list[Json], reply: Json, after: list[Json], *, was_stopped: bool) -> Echo:
     """`after` followed `before` and its reply. An edit or a retry teaches nothing."""
-    seen, at = echo, 0
-    reminders = [
-        each for each in echo.reminders if not any(_find(text_of(m.get("content")), each) for m in before[-3:])
-    ]
-    for old in before:
+    seen, at, removed, latest = echo, 0, list[str](), _latest(before)
+    for index, old in enumerate(before):
         new = after[at] if at < len(after) else {"role": ""}
         if old["role"] != new["role"]:
-            if old["role"] == "assistant" or old not in before[-3:]:
+            if old["role"] == "assistant" or index < latest:
                 return echo
-            reminders.append(_edges(text_of(old.get("content"))))
+            removed.append(text_of(old.get("content")))
             continue
         at += 1
-        if old.get("reasoning_content"):
-            seen = replace(
-                seen, keeps_earlier_thoughts=bool(new.get("reasoning_content")) and seen.keeps_earlier_thoughts
-            )
-        if old.get("content") != new.get("content") and old["role"] != "assistant" and at > 1:
-            if (removed := _removed(old.get("content"), new.get("content"))) is None:
+        if old.get("reasoning_content") and not new.get("reasoning_content"):
+            seen = replace(seen, keeps_earlier_thoughts=False)
+        if old.get("content") != new.get("content") and old["role"] != "assistant" and index >= latest:
+            if (lost := _removed(old.get("content"), new.get("content"))) is None:
                 return echo
-            reminders += map(_edges, removed)
+            removed += lost
     if at >= len(after) or (after[at]["role"] != "assistant" and not was_stopped):
         return echo
-    seen = replace(seen, reminders=tuple(dict.fromkeys(filter(all, reminders)))[-_MAX_REMINDERS:])
+    survived = [text for message in after[latest:at] for text in _texts(message.get("content"))]
+    reminders = [
+        each for each in reduce(_with_reminder, removed, echo.reminders) if not any(_find(t, each) for t in survived)
+    ]
+    seen = replace(seen, reminders=tuple(reminders[-_MAX_REMINDERS:]))
     return _learn_reply(seen, reply, after[at])
 
 
@@ -122,13 +122,27 @@ def _removed(old: object, new: object) -> list[str] | None:
     )
 
 
-def _edges(text: str) -> Reminder:
-    return text[:_EDGE_CHARS], text[-_EDGE_CHARS:]
+def _latest(messages: list[Json]) -> int:
+    """Where a reminder can stand: from the user's last words on."""
+    index = next((i for i in reversed(range(len(messages))) if messages[i]["role"] == "user"), len(messages))
+    while index > 0 and messages[index - 1]["role"] == "user":
+        index -= 1
+    return index
+
+
+def _with_reminder(known: tuple[Reminder, ...], text: str) -> tuple[Reminder, ...]:
+    if len(text.strip()) < _MIN_REMINDER_CHARS:
+        return known
+    for each in known:
+        if (start := common_prefix(each[0], text)) >= _MIN_SHARED_CHARS and (text, "") != each:
+            end = common_prefix((each[1] or each[0][start:])[::-1], text[start:][::-1])
+            return (*(other for other in known if other != each), (text[:start], text[-end:]) if end else (text, ""))
+    return tuple(dict.fromkeys((*known, (text, ""))))
 
 
 def _find(text: str, reminder: Reminder) -> slice | None:
     start = text.find(reminder[0])
-    end = text.find(reminder[1], start) if start >= 0 else -1
+    end = text.find(reminder[1], start + len(reminder[0])) if start >= 0 else -1
     return slice(start, end + len(reminder[1])) if end >= 0 else None
 
 

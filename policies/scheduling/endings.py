@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from policies.calls import Answered
 from policies.commands import ClearRun, Command, Finish, Tally
 from policies.conversations.registry import ChangeKind, Conversations
+from policies.prompts.tokens import common_prefix
 from policies.scheduling.describing import describe_job
 from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.server import Server
@@ -121,6 +122,8 @@ def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
     if forecast is not None and cache and cache.prompt is forecast.base and job.goes_on and answer.reused_tokens:
         forecast.observe_echo(is_exact := reused >= cache.held_tokens)
         forecast.record.is_proven |= is_exact
+    if forecast is not None and forecast.prompt.tokens is not None and job.tokens is not None:
+        reused = min(reused, common_prefix(forecast.prompt.tokens, job.tokens))
     used, wasted = job.ahead_tokens = forecasts.settle(job.conversation, reused, goes_back=goes_back)
     if answer.next_source is not None and job.prompt.source is not None and job.request.width == 1 and not job.is_minor:
         wasted += forecasts.add(job.conversation, job.request.client, job.scope, job.prompt, answer.next_source)

@@ -3,8 +3,8 @@
 import math
 
 from policies.cache.memory import NO_CHECKPOINTS
-from policies.cache.slot_cache import Ending, Persisted, Scope
-from policies.conversations.registry import Change, ChangeKind
+from policies.cache.slot_cache import Ending, Persisted, Scope, SlotCache
+from policies.conversations.registry import Change, ChangeKind, Conversation
 from policies.planning import ahead
 from policies.planning.persist import is_worth_persisting, loses_reply, quiet_delay
 from policies.planning.rules import RenderFirst
@@ -22,6 +22,7 @@ _AHEAD_PAUSE_S = 0.25  # a client that needs no tool and no person is back soone
 _PRELOAD_PAUSE_S, _PROOF_PAUSE_S = 1.0, 2.0
 _BEFORE_SLEEP_S = 10.0
 _RECHECK_S = 1.0
+_HALF_FORGOTTEN_S = 600
 
 Next = float | RenderFirst  # when to ask again, or what to render before that
 
@@ -30,6 +31,7 @@ class IdleWork:
     def __init__(self, server: Server, dispatcher: Dispatcher) -> None:
         self._server, self._table, self._dispatcher = server, server.table, dispatcher
         self._preloaded: set[Kind] = set()
+        self._fetched: set[Conversation | None] = set()  # from the RAM cache, at a stop
 
     def start_next(self) -> Next:
         server = self._server
@@ -45,18 +47,29 @@ class IdleWork:
         return due_at
 
     def persist_for_shutdown(self) -> bool:
-        """The next slot to save, most recently used first, or to erase since nobody will guard it. False if none."""
-        for slot in sorted(self._table.free_slots(), key=lambda slot: -slot.used_at):
-            if slot.cache.window_floor and slot.cache.persisted is not Persisted.FULLY:
-                return bool(self._dispatcher.vacate(slot))
-            if self._would_be_lost(slot):
-                return bool(self._dispatcher.persist(slot, Persisted.FULLY))
-        return False
+        """Starts the next save, the most valuable first, since time may run out. False if there is none left."""
+        server, free = self._server, self._table.free_slots()
+        free.sort(key=lambda slot: -_worth(slot.cache, server.now))
+        for depth in (Persisted.TAIL, Persisted.FULLY):
+            for slot in free:
+                if slot.cache.window_floor and slot.cache.persisted is not Persisted.FULLY:
+                    return bool(self._dispatcher.vacate(slot))  # nobody will guard it
+                if self._would_be_lost(slot.cache, depth):
+                    return bool(self._dispatcher.persist(slot, depth))
+        in_ram = [cache for owner, cache in server.ram.entries.items() if owner not in self._fetched]
+        wanted = [cache for cache in in_ram if self._would_be_lost(cache, Persisted.TAIL) and server.caps.has_ram_tier]
+        if not wanted or not free:
+            return False
+        cache, job = max(wanted, key=lambda cache: _worth(cache, server.now)), self._dispatcher.new_job(Goal.PERSIST)
+        job.conversation, job.prompt, job.scope = cache.conversation, cache.prompt, cache.scope or Scope()
+        job.depth, job.change = Persisted.TAIL, Change(ChangeKind.EXTENDED)
+        self._fetched.add(job.conversation)
+        return bool(self._dispatcher.begin(job, free[-1]))
 
-    def _would_be_lost(self, slot: Slot) -> bool:
+    def _would_be_lost(self, cache: SlotCache, depth: Persisted) -> bool:
         server = self._server
         saves = server.catalog.is_persistent and server.location.is_visible
-        return saves and slot.cache.is_live and is_worth_persisting(slot.cache, Persisted.FULLY, server)
+        return saves and cache.is_live and is_worth_persisting(cache, depth, server)
 
     def _prove_window(self) -> float:
         """A conversation makes room by way of the RAM cache. If none can, the next cold request's slot is used."""
@@ -76,7 +89,11 @@ class IdleWork:
 
     def _may_work_ahead(self) -> bool:
         server, caps = self._server, self._server.caps
-        is_steered = caps.clears_idle_slots is False and not caps.ignores_cache and not server.has_foreign_work
+        is_steered = (
+            caps.clears_idle_slots is False
+            and not caps.ignores_cache
+            and server.now > server.foreign_at + _HALF_FORGOTTEN_S
+        )
         is_awake = server.now < server.served_at + caps.sleeps_after_s / 2
         return Feature.WORK_AHEAD not in caps.without and is_steered and is_awake
 
@@ -165,7 +182,7 @@ class IdleWork:
         sleeps_after_s = server.caps.sleeps_after_s
         before_sleep = server.served_at + max(sleeps_after_s / 2, sleeps_after_s - _BEFORE_SLEEP_S)
         for slot in self._table.free_slots():
-            if self._would_be_lost(slot):
+            if self._would_be_lost(slot.cache, Persisted.FULLY):
                 due_at = min(due_at, before_sleep)
                 if before_sleep <= server.now:
                     self._dispatcher.persist(slot, Persisted.FULLY).is_awaited = False
@@ -193,3 +210,8 @@ class IdleWork:
             return False
         is_longer = slot.cache.ending is Ending.REPLY and forecast.prompt.cut_points.tail > slot.cache.held_tokens
         return is_longer and ahead.is_right(forecast, slot) and self._start(forecast, slot)
+
+
+def _worth(cache: SlotCache, now: float) -> float:
+    """Its size, times the chance that it returns, which falls with its age."""
+    return cache.held_tokens / (_HALF_FORGOTTEN_S + now - cache.conversation.seen_at) if cache.conversation else 0

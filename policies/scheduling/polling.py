@@ -51,7 +51,7 @@ def absorb(readings: tuple[Reading, ...], server: Server) -> bool:
     ):
         server.caps.shares_pool = False  # one pool could not hold so much
     if findings.foreign_work:
-        server.has_foreign_work = True
+        server.foreign_at = server.now
         server.caps.mixes_adapters |= server.info.has_adapters
         server.tally("foreign_work")
         why = "it runs requests that this proxy did not send; two proxies must never share one server"

@@ -19,13 +19,18 @@ def held_until(job: Job, server: Server) -> float:
         return -math.inf
     is_last_slot = len(server.table.free_slots()) <= 1
     for other in _related(job, server):
-        if is_last_slot or other.current is None or not other.current.has_first_token:
+        is_prefilling = other.request.is_stream and other.current is not None and not other.current.has_first_token
+        if (is_last_slot and other.current is None) or (
+            job.can_be_held and (is_last_slot or is_prefilling or not other.current)
+        ):
             return limit
+    if not job.can_be_held:
+        return -math.inf
     hint = job.request.hints.conversation
     seated = [(slot.cache.conversation, slot.used_at) for slot in server.table.slots if slot.cache.is_live]
     own = [(c, at) for c, at in seated if c is not None and c is not job.conversation and c.hint == hint]
     if not own:
-        return job.arrived_at + _GRACE_S * job.request.hints.is_known_client
+        return job.arrived_at + _GRACE_S
     return min(limit, max(at + _TOOL_S * (c.awaits_tool_result and is_last_slot) for c, at in own))
 
 
@@ -36,7 +41,7 @@ def must_give_way(attempt: Attempt, server: Server) -> bool:
         return False
     if server.now >= job.arrived_at + _PATIENCE_S or job.ended(Verdict.DISPLACED) >= _MAX_RESTARTS:
         return False
-    can_restart = job.can_be_held if job.request.is_stream else server.now > entry.at + _SLOW_TO_CANCEL_S
+    can_restart = job.can_be_held and (job.request.is_stream or server.now > entry.at + _SLOW_TO_CANCEL_S)
     is_in_the_way = not server.table.free_slots() and any(o.phase is Phase.QUEUED for o in _related(job, server))
     return can_restart and is_in_the_way
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 from policies.cache.capabilities import advice
 from policies.cache.slot_cache import Prompt
@@ -391,7 +392,8 @@ class Runner:
         for each in advice(server.caps):
             if each.id not in self._advice:
                 self._advice.add(each.id)
-                server.log("warning", "better server flags", once=each.id, flags=each.flags, why=each.why)
+                level: Literal["info", "warning"] = "info" if each.id == "single-slot" else "warning"
+                server.log(level, "better server flags", once=each.id, flags=each.flags, why=each.why)
         if not self.is_ready and not self._table.claims:
             self.is_ready = True
             server.out.append(ServerReady(server.id))

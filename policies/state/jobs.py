@@ -182,8 +182,10 @@ class Job:
 
     @property
     def can_be_held(self) -> bool:
-        """Its reply may reach its client all at once."""
-        return self.is_minor and self.request.hints.is_known_client
+        """It is sure to be a title or the like, so it can wait, and its reply may reach its client all at once."""
+        hints, fingerprint = self.request.hints, self.request.fingerprint
+        is_small = fingerprint is not None and fingerprint.chars < _MINOR_CHARS
+        return self.is_minor and is_small and hints.is_side and hints.is_known_client
 
     @property
     def exact_tokens(self) -> int | None:

@@ -53,7 +53,7 @@ class Server:
         self.first_lora: str | None = None
         self.was_used_before = any(reading.task_id is not None for reading in readings)
         self.reports_sizes = any(reading.held_tokens is not None for reading in readings)
-        self.has_foreign_work = False
+        self.foreign_at = -math.inf  # when it last ran work that the proxy did not send
         self.has_shifted = False  # `--cache-reuse` has been at work, so the RAM cache may hold approximate state
         self.loss: Loss | None = None
         self.fault: str | None = None  # why it must be taken out of service
@@ -65,6 +65,10 @@ class Server:
         self._all_jobs = all_jobs
         self._seats: dict[Conversation, Slot] = {}
         self.tick(now)
+
+    @property
+    def has_foreign_work(self) -> bool:
+        return self.foreign_at > -math.inf
 
     def tick(self, now: float) -> None:
         self.now, self.caps.is_over_budget = now, self.catalog.budget.is_spent(now)

@@ -9,10 +9,9 @@ import click
 
 from policies.prompts.profiles import Profile, parse_profile
 from policies.views import Feature
-from proxy.addresses import listen_address, upstream_url
+from proxy.addresses import SERVER_PORTS, first_listening, listen_address, upstream_url
 
-DEFAULT_UPSTREAM = "http://127.0.0.1:8080"
-DEFAULT_LISTEN = "127.0.0.1:8081"
+PROXY_PORT = 8081  # of `usher serve`
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?")
 
 
@@ -61,6 +60,17 @@ SIZE = Parsed("size", size_in_bytes)
 FEATURE = Parsed("feature", _feature)
 PROFILE = Parsed("file", _profile)
 
+
+def usual_server() -> str:
+    return first_listening(*SERVER_PORTS)
+
+
 proxy_url = click.option(
-    "--url", type=URL, default=f"http://{DEFAULT_LISTEN}", envvar="USHER_URL", show_envvar=True, help="The proxy."
+    "--url",
+    type=URL,
+    default=lambda: first_listening(PROXY_PORT, *SERVER_PORTS),
+    show_default="the first of the local ports 8081, 8080 and 9931 that is in use",
+    envvar="USHER_URL",
+    show_envvar=True,
+    help="The proxy.",
 )

@@ -8,6 +8,7 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 from prometheus_client import generate_latest
+from yarl import URL
 
 from proxy import headers
 from proxy.errors import ClientGone, Code, ProxyError
@@ -18,6 +19,7 @@ from proxy.http.exchange import Exchange
 from proxy.http.incoming import Incoming
 from proxy.http.passthrough import pass_through
 from proxy.http.resumable import Recording, Recordings
+from proxy.http.server_metrics import ServerMetrics
 from proxy.llama import sse
 from proxy.llama.client import Refused, Unreachable
 from proxy.telemetry import metrics
@@ -31,11 +33,14 @@ _PAGE_FILES = {
 }
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 _UNAUTHORIZED = {"error": {"message": "Invalid API Key", "type": "authentication_error", "code": 401}}
+_NOT_FOUND = {"error": {"message": "File Not Found", "type": "not_found_error", "code": 404}}
+_LOADING = {"error": {"message": "Loading model", "type": "unavailable_error", "code": 503}}
 
 
 class App:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self._settings = fleet, fleet.settings
+        self._front, self._server_metrics = fleet.settings.front, ServerMetrics(fleet.upstreams)
         self._recordings = Recordings()
         self.budget = bodies.Budget(fleet.settings.max_buffered, self._recordings.forget_oldest)
         self.is_draining = False
@@ -43,31 +48,42 @@ class App:
 
     def web_application(self, *middlewares: Middleware) -> web.Application:
         application = web.Application(middlewares=middlewares)
+        for prefix in dict.fromkeys((self._front.prefix, "")):
+            application.add_routes(
+                [
+                    web.get(f"{prefix}/usher/health", self._health),
+                    web.get(f"{prefix}/usher/ready", self._ready),
+                    web.get(f"{prefix}/usher/status", self._status),
+                    web.get(f"{prefix}/usher", self._to_page),
+                    web.get(prefix + r"/usher/{file:(page\.js|page\.css)?}", self._page),
+                ]
+            )
         application.add_routes(
-            [
-                web.get("/metrics", self._metrics),
-                web.get("/usher/health", self._health),
-                web.get("/usher/ready", self._ready),
-                web.get("/usher/status", self._status),
-                web.get("/usher", self._to_page),
-                web.get(r"/usher/{file:(page\.js|page\.css)?}", self._page),
-                web.route("*", r"/{path:[\s\S]*}", self._proxy),
-            ]
+            [web.get(f"{self._front.prefix}/metrics", self._metrics), web.route("*", r"/{path:[\s\S]*}", self._proxy)]
         )
         return application
 
-    async def _metrics(self, _: web.Request) -> web.Response:
+    async def _metrics(self, request: web.Request) -> web.Response:
+        credentials = headers.credentials_of(request.headers)
+        servers, refusal = await self._server_metrics.read(credentials, request.query.get("model"))
+        if self._front.is_drop_in and (
+            refusal is not None or not (servers or await self.fleet.may_see_status(credentials))
+        ):
+            return _json(_UNAUTHORIZED, 401)
         status.update_gauges(self.fleet, self.budget)
-        return web.Response(
-            body=generate_latest(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        )
+        body = generate_latest() + servers.encode()
+        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _health(self, _: web.Request) -> web.Response:
         return _json({"status": "ok"})
 
+    @property
+    def _is_ready(self) -> bool:
+        return not self.is_draining and any(each.is_ready and not each.is_starting for each in self.fleet.upstreams)
+
     async def _ready(self, _: web.Request) -> web.Response:
         upstreams = self.fleet.upstreams
-        if not self.is_draining and any(each.is_ready and not each.is_starting for each in upstreams):
+        if self._is_ready:
             return _json({"status": "ready"})
         why = "draining" if self.is_draining else str(upstreams[0].refusal("") or "connecting")
         return _json({"status": "not ready", "why": why}, 503)
@@ -89,6 +105,12 @@ class App:
         )
 
     async def _proxy(self, request: web.Request) -> web.StreamResponse:
+        if prefix := self._front.prefix:
+            if not request.rel_url.raw_path.startswith(f"{prefix}/"):
+                return await self._not_found(request)
+            request = request.clone(rel_url=URL(request.rel_url.raw_path_qs.removeprefix(prefix), encoded=True))
+        if self._front.is_drop_in and request.path in ("/health", "/v1/health") and not self._is_ready:
+            return _json(_LOADING, 503)
         dialect = dialects.BY_PATH.get(request.path) if request.method == "POST" else None
         if dialect is None or not request.headers.get(headers.RESUME_HEADER):
             downstream = Downstream(request, self._settings.client_timeout)
@@ -108,6 +130,13 @@ class App:
         else:  # stopped, which the server shows as a stream that simply ends
             await recording.open(200, {"Content-Type": "text/event-stream"})
         return recording.response
+
+    async def _not_found(self, request: web.Request) -> web.Response:
+        """Outside its prefix the server has no routes, but it checks the key first."""
+        is_open = request.path in ("/", "/health", "/v1/health") or request.method == "OPTIONS"
+        if is_open or await self.fleet.may_see_status(headers.credentials_of(request.headers)):
+            return _json(_NOT_FOUND, 404)
+        return _json(_UNAUTHORIZED, 401)
 
     async def _answer(self, request: web.Request, dialect: Dialect | None, downstream: Downstream) -> None:
         trace = self.fleet.driver.journal.start(dialect.name) if dialect else Trace("other")

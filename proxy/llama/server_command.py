@@ -1,58 +1,97 @@
 """A user's llama-server command: what it sets, what its build offers, and so what to add to it."""
 
 import contextlib
+import csv
 import os
 import re
-import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
+from typing import Any
 
 from policies.flags.recommended import Flags, recommended_flags
 from policies.flags.settings import ServerSettings
+from proxy import system
+from proxy.addresses import SERVER_PORTS
 from proxy.llama.gguf_header import sliding_window
 
 _HELP_TIMEOUT_S = 60  # a GPU build first looks for its devices
 
 
+@dataclass(frozen=True)
+class Invocation:
+    """How the server itself is started, which a wrapper script may hide."""
+
+    words: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    folder: Path = field(default_factory=Path)
+
+
+def is_server(word: str) -> bool:
+    return Path(word).stem.lower() == "llama-server"
+
+
 class ServerCommand:
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words = list(words)
+    def __init__(self, words: Sequence[str], inner: Invocation | None = None) -> None:
+        self.words, self._inner = list(words), inner or Invocation(words)
 
     @cached_property
     def settings(self) -> ServerSettings:
-        own_config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        configs = [_text(folder / "llama.cpp" / "config.ini") for folder in (Path("/etc"), own_config)]
-        presets = ServerSettings.read(self.words, os.environ, configs).get("--models-preset")
-        return ServerSettings.read(self.words, os.environ, configs, _text(Path(presets)) if presets else "")
+        words, environment = self._inner.words, self._inner.environment
+        configs = [_text(folder / "llama.cpp" / "config.ini") for folder in system.config_folders()]
+        presets = ServerSettings.read(words, environment, configs).get("--models-preset")
+        return ServerSettings.read(words, environment, configs, _text(self._inner.folder / presets) if presets else "")
 
-    @cached_property
+    def path(self, flag: str) -> Path | None:
+        return self._inner.folder / value if (value := self.settings.get(flag)) else None
+
+    def values(self, flag: str) -> list[str]:
+        return [value for value in next(csv.reader([self.settings.get(flag) or ""]), []) if value]
+
+    @property
+    def api_key(self) -> str | None:
+        """One of those that the server takes."""
+        lines = _text(path).splitlines() if (path := self.path("--api-key-file")) else []
+        return next(iter(self.values("--api-key") + [line for line in lines if line and line[0] != "#"]), None)
+
+    @property
+    def default_port(self) -> int:
+        return int(found[1]) if (found := re.search(r"--port\b.*default: (\d+)", self._usage)) else SERVER_PORTS[0]
+
+    @property
     def offered_flags(self) -> set[str]:
-        """From the command's own `--help`. Empty if it gives none."""
-        # Without the user's flags where possible, so that a mistake in one of them does not hide the list.
-        end = next((i + 1 for i, word in enumerate(self.words) if Path(word).name == "llama-server"), None)
-        command = [*self.words[:end], "--help"]
-        with (
-            contextlib.suppress(OSError),
-            Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, start_new_session=True) as process,
-        ):
-            try:
-                usage = process.communicate(timeout=_HELP_TIMEOUT_S)[0].decode(errors="replace")
-                return set(re.findall(r"--[a-z][\w-]+", usage))
-            except TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-        return set()
+        """Empty if the command gives no help."""
+        return set(re.findall(r"--[a-z][\w-]+", self._usage))
 
     def flags_to_add(self, slot_dir: str, model_path: str | None = None) -> Flags:
         """`model_path` is for a command that leaves the choice of the file to the server, as `-hf` does."""
-        model = model_path or self.settings.get("--model")
-        has_window = bool(model and sliding_window(Path(model)))
+        model = self._inner.folder / model_path if model_path else self.path("--model")
+        has_window = bool(model and sliding_window(model))
         return recommended_flags(self.settings, slot_dir, has_window=has_window, offered=self.offered_flags)
 
     def without_address(self) -> list[str]:
         address = {i + offset for i, word in enumerate(self.words) if word in ("--host", "--port") for offset in (0, 1)}
         return [word for i, word in enumerate(self.words) if i not in address]
+
+    @cached_property
+    def _usage(self) -> str:
+        # Without the user's flags where possible, so that a mistake in one of them does not hide the list.
+        inner = self._inner
+        end = next((i + 1 for i, word in enumerate(inner.words) if is_server(word)), None)
+        command = [*inner.words[:end], "--help"]
+        options: dict[str, Any] = {"cwd": inner.folder, "env": inner.environment, **system.OWN_GROUP}
+        with (
+            contextlib.suppress(OSError, TimeoutExpired),
+            Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, **options) as process,
+        ):
+            group = system.ProcessGroup(process.pid)
+            try:
+                return str(process.communicate(timeout=_HELP_TIMEOUT_S)[0].decode(errors="replace"))
+            finally:
+                group.kill()
+        return ""
 
 
 def _text(path: Path) -> str:

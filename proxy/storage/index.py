@@ -1,7 +1,10 @@
-"""The snapshot index: one SQLite file, so that a crash at any point leaves it whole. All calls block."""
+"""The snapshot index: one SQLite file, which several proxies can share and a crash leaves whole. All calls block."""
 
+import contextlib
 import sqlite3
 import sys
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -11,6 +14,7 @@ from policies.prompts.tokens import Tokens, pack
 from policies.records import BUDGET_PERIOD_S, Kind, Reference, Snapshot, StoredModel
 
 FILE_NAME = "usher-index.sqlite"
+_BUSY_S, _TRIES = 2.0, 3
 # Entry N brings format N to format N + 1.
 _MIGRATIONS = (
     """
@@ -31,6 +35,12 @@ ALTER TABLE snapshots ADD COLUMN reference BLOB;
 ALTER TABLE models ADD COLUMN proven_window BLOB;
 CREATE TABLE writes (at REAL NOT NULL, size_bytes INTEGER NOT NULL);  -- of the last day
 """,
+    """
+ALTER TABLE snapshots ADD COLUMN run TEXT;  -- of the proxy that wrote it
+ALTER TABLE snapshots ADD COLUMN unsynced_at_boot REAL;  -- until it is on the disk: when the system had started
+ALTER TABLE writes ADD COLUMN run TEXT;
+ALTER TABLE models ADD COLUMN name TEXT;
+""",
 )
 FORMAT_VERSION = len(_MIGRATIONS)
 
@@ -40,24 +50,37 @@ class NewerFormat(Exception):
 
 
 class Index:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, run: str = "") -> None:
         """Without a path it lasts for this run only."""
         if path is not None:
             path.touch(mode=0o600)
-        self._db = sqlite3.connect(path or ":memory:", timeout=1, isolation_level=None)
+        self._db, self._run = sqlite3.connect(path or ":memory:", timeout=_BUSY_S, isolation_level=None), run
         try:
-            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")  # keeps a second proxy out
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise NewerFormat(f"it has format {version}, and this release reads up to {FORMAT_VERSION}")
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
-            changes = "".join(_MIGRATIONS[version:])
-            self._db.executescript(f"BEGIN EXCLUSIVE; {changes} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
-            if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
-                raise sqlite3.DatabaseError("it is damaged")
+            for _ in range(_TRIES - 1):
+                with contextlib.suppress(sqlite3.OperationalError):  # another proxy may be migrating it too
+                    self._migrate()
+                    break
+                self._db.rollback()
+                time.sleep(_BUSY_S / 20)
+            else:
+                self._migrate()
         except BaseException:
             self._db.close()
             raise
+
+    def _migrate(self) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise NewerFormat(f"it has format {version}, and this release reads up to {FORMAT_VERSION}")
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
+        if changes := "".join(_MIGRATIONS[version:]):
+            self._db.executescript(f"BEGIN EXCLUSIVE; {changes} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+        if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it is damaged")
+
+    def version(self) -> int:
+        """It changes whenever another process has written."""
+        return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def close(self) -> None:
         self._db.close()
@@ -72,44 +95,67 @@ class Index:
                 settings,
                 bool(is_old),
                 tuple(orjson.loads(window)) if window else None,
+                name or "",
             )
-            for namespace, identity, fingerprint, settings, is_old, window in rows
+            for namespace, identity, fingerprint, settings, is_old, window, name in rows
         ]
 
     def keep_model(self, m: StoredModel) -> None:
         row = [m.namespace, m.identity, orjson.dumps([*m.fingerprint.items()]), m.settings, m.predates_references]
         window = m.proven_window and orjson.dumps(m.proven_window)
-        self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?)", [*row, window])
+        self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?)", [*row, window, m.name])
 
-    def writes(self) -> list[tuple[float, int]]:
-        return self._db.execute("SELECT at, size_bytes FROM writes").fetchall()
+    def others_writes(self) -> tuple[tuple[float, int], ...]:
+        return tuple(self._db.execute("SELECT at, size_bytes FROM writes WHERE run IS NOT ?", [self._run]))
 
     def keep_write(self, at: float, size_bytes: int) -> None:
         self._db.execute("DELETE FROM writes WHERE at < ?", [at - BUDGET_PERIOD_S])
-        self._db.execute("INSERT INTO writes VALUES (?, ?)", [at, size_bytes])
+        self._db.execute("INSERT INTO writes VALUES (?, ?, ?)", [at, size_bytes, self._run])
 
-    def unfinished(self) -> list[str]:
-        return [name for (name,) in self._db.execute("SELECT name FROM snapshots WHERE scope IS NULL")]
+    def unfinished(self) -> list[tuple[str, str | None]]:
+        """Each name with its run."""
+        return self._db.execute("SELECT name, run FROM snapshots WHERE scope IS NULL").fetchall()
 
-    def finished(self) -> list[tuple[Snapshot, int]]:
+    def unsynced(self) -> list[tuple[str, float]]:
+        return self._db.execute("SELECT name, unsynced_at_boot FROM snapshots WHERE unsynced_at_boot").fetchall()
+
+    def uses(self) -> dict[str, tuple[float, bool]]:
+        """Of each finished one: when it was last used, and whether it is a reference."""
+        rows = self._db.execute("SELECT name, used_at, reference IS NOT NULL FROM snapshots WHERE scope IS NOT NULL")
+        return {name: (used_at, bool(is_reference)) for name, used_at, is_reference in rows}
+
+    def finished(self, names: Iterable[str]) -> list[tuple[Snapshot, int]]:
         """Each with its file's modification time."""
-        rows = self._db.execute("SELECT * FROM snapshots WHERE scope IS NOT NULL")
+        rows = (self._db.execute("SELECT * FROM snapshots WHERE name = ?", [name]).fetchone() for name in names)
         found = []
-        for name, scope, kind, blob, held, size, modified_ns, used, reference in rows:
+        for name, scope, kind, blob, held, size, modified_ns, used, reference, *_ in filter(None, rows):
             tokens = _little_endian(pack(memoryview(blob).cast("i")))
             reference = msgspec.json.decode(reference, type=Reference) if reference else None
             found.append((Snapshot(name, scope, tokens, Kind(kind), held, size, used, reference), modified_ns))
         return found
 
     def begin(self, name: str) -> None:
-        self._db.execute("INSERT INTO snapshots (name) VALUES (?)", [name])
+        self._db.execute("INSERT OR REPLACE INTO snapshots (name, run) VALUES (?, ?)", [name, self._run])
 
-    def finish(self, s: Snapshot, modified_ns: int) -> None:
+    def finish(self, s: Snapshot, modified_ns: int, boot: float) -> None:
         self._db.execute(
             "UPDATE snapshots SET scope = ?, kind = ?, tokens = ?, held_tokens = ?, size_bytes = ?, modified_ns = ?,"
-            " used_at = ? WHERE name = ?",
-            [s.scope, s.kind, _little_endian(s.tokens), s.held_tokens, s.size_bytes, modified_ns, s.used_at, s.name],
+            " used_at = ?, unsynced_at_boot = ? WHERE name = ?",
+            [
+                s.scope,
+                s.kind,
+                _little_endian(s.tokens),
+                s.held_tokens,
+                s.size_bytes,
+                modified_ns,
+                s.used_at,
+                boot,
+                s.name,
+            ],
         )
+
+    def mark_synced(self, name: str) -> None:
+        self._db.execute("UPDATE snapshots SET unsynced_at_boot = NULL WHERE name = ?", [name])
 
     def update(self, s: Snapshot) -> None:
         row = [s.kind, s.used_at, s.reference and msgspec.json.encode(s.reference), s.name]

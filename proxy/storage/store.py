@@ -9,11 +9,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from policies.events import StoreOpened
+import psutil
+
+from policies.events import StoreChanged, StoreOpened
 from policies.records import NAME_PREFIX, Snapshot, StoredModel
+from proxy import system
 from proxy.storage.index import FILE_NAME, Index, NewerFormat
+from proxy.storage.runs import Run, living_runs
 from proxy.telemetry.logs import log, warn_once
 
+_WATCH_S = 1.0
+_BOOT_DRIFT_S = 10  # the system works out its start from the clock, which is adjusted
 _Stamp = tuple[int, int]  # a file's size and modification time
 
 
@@ -24,14 +30,27 @@ class Store:
         self._disk = ThreadPoolExecutor(1, "store")  # one thread keeps the writes in order
         self._syncing = ThreadPoolExecutor(1, "sync")  # it takes seconds, and the next save must not wait for it
         self._stamps: dict[str, _Stamp] = {}  # of the files that are kept
+        self._run = Run()
+        self._uses: dict[str, tuple[float, bool]] = {}  # as the index had them at the last look
+        self._version = 0
 
     async def open(self) -> StoreOpened:
         return await asyncio.wrap_future(self._disk.submit(self._load))
+
+    async def watch(self, tell: Callable[[StoreChanged], None]) -> None:
+        """Until cancelled, reports what other processes do to the folder."""
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            with contextlib.suppress(OSError, sqlite3.Error):
+                if self.is_persistent and (change := await asyncio.wrap_future(self._disk.submit(self._look))):
+                    tell(change)
 
     async def close(self) -> None:
         for name in () if self.is_persistent else list(self._stamps):
             self.delete(name)
         await asyncio.to_thread(self._syncing.shutdown)
+        for work in (self._run.leave, self._clear_up):
+            self._later(work)
         await asyncio.wrap_future(self._later(self._index.close))
 
     async def begin(self, name: str) -> None:
@@ -47,10 +66,11 @@ class Store:
 
     def keep(self, snapshot: Snapshot) -> None:
         if snapshot.name in self._stamps:
-            self._after_syncs(partial(self._index.update, snapshot))
+            self._later(partial(self._write, snapshot, None))
         else:
             stamp = self._stamps[snapshot.name] = snapshot.size_bytes, (self._stamp(snapshot.name) or (0, 0))[1]
-            self._syncing.submit(_attempt, partial(self._seal, snapshot, stamp[1]))
+            self._later(partial(self._write, snapshot, stamp[1]))
+            self._syncing.submit(_attempt, partial(self._sync, snapshot.name))
 
     def keep_model(self, model: StoredModel) -> None:
         self._later(partial(self._index.keep_model, model))
@@ -69,6 +89,7 @@ class Store:
             data = (self.folder / name).read_bytes() if reads else b""
         with contextlib.suppress(OSError):
             (self.folder / name).unlink()
+        self._later(partial(self._index.remove, name))
         return data
 
     def _stamp(self, name: str) -> _Stamp | None:
@@ -85,55 +106,87 @@ class Store:
         """So that a crash never loses an old snapshot before the one that replaces it is safe."""
         self._syncing.submit(self._later, work)
 
-    def _seal(self, snapshot: Snapshot, modified_ns: int) -> None:
+    def _sync(self, name: str) -> None:
         assert self.folder is not None
-        path = self.folder / snapshot.name
+        path = self.folder / name
         with contextlib.suppress(PermissionError, FileNotFoundError):  # the server may run as another user
-            with path.open("rb") as file:
+            with path.open(system.SYNC_MODE) as file:
                 os.fsync(file.fileno())
             path.chmod(0o600)
-        self._later(partial(self._index.finish, snapshot, modified_ns))
+        self._later(partial(self._index.mark_synced, name))
 
     # The methods below run on the disk thread.
 
+    def _write(self, snapshot: Snapshot, modified_ns: int | None) -> None:
+        if modified_ns is not None:
+            self._index.finish(snapshot, modified_ns, psutil.boot_time())
+        self._index.update(snapshot)
+        self._uses[snapshot.name] = snapshot.used_at, snapshot.reference is not None
+
     def _load(self) -> StoreOpened:
         self._index = self._open_index()
-        for name in self._index.unfinished():
-            self._later(partial(self._delete, name, None))
+        for name, boot in self._index.unsynced():
+            if abs(boot - psutil.boot_time()) < _BOOT_DRIFT_S:
+                self._syncing.submit(_attempt, partial(self._sync, name))
+            else:  # the power may have failed before all of it was on the disk
+                _attempt(partial(self._delete, name, None))
+        found = self._look(always=True)
+        assert found is not None
+        return StoreOpened(found.snapshots, found.models, self.folder is not None, self.is_persistent, found.writes)
+
+    def _look(self, *, always: bool = False) -> StoreChanged | None:
+        _attempt(self._clear_up)
+        if (version := self._index.version()) == self._version and not always:
+            return None
+        before, self._uses, self._version = self._uses, self._index.uses(), version
         stored = []
-        for snapshot, modified_ns in self._index.finished():
+        for snapshot, modified_ns in self._index.finished(n for n, use in self._uses.items() if before.get(n) != use):
             self._stamps[snapshot.name] = snapshot.size_bytes, modified_ns
             if self.is_intact(snapshot.name):
                 stored.append(snapshot)
             else:
                 self.delete(snapshot.name)
-        models, writes = tuple(self._index.models()), tuple(self._index.writes())
-        return StoreOpened(tuple(stored), models, self.folder is not None, self.is_persistent, writes)
+        removed = tuple(before.keys() - self._uses.keys())
+        return StoreChanged(tuple(stored), removed, tuple(self._index.models()), self._index.others_writes())
+
+    def _clear_up(self) -> None:
+        """After runs that ended during a save. In this order, since a run has its lock before it has any row."""
+        unfinished = self._index.unfinished()
+        alive = living_runs(self.folder) if self.folder is not None and self.is_persistent else {self._run.id}
+        for name in (name for name, run in unfinished if run not in alive):
+            self._delete(name, None)
 
     def _open_index(self) -> Index:
         if self.folder is None:
-            return Index(None)
+            return Index(None, self._run.id)
         path = self.folder / FILE_NAME
         try:
+            self._run.enter(self.folder)
             try:
-                index = Index(path)
+                index = Index(path, self._run.id)
             except sqlite3.DatabaseError as error:
                 if isinstance(error, sqlite3.OperationalError):  # locked, read-only or full, but not damaged
                     raise
                 log.warning("snapshot index damaged", kept_as=str(path.replace(path.with_suffix(".damaged"))))
-                index = Index(path)
+                index = Index(path, self._run.id)
         except (OSError, sqlite3.Error, NewerFormat) as error:
             log.warning("snapshots last for this run only", why=f"cannot use {path}: {error}")
-            return Index(None)
+            return Index(None, self._run.id)
         self.is_persistent = True
         return index
 
     def _delete(self, name: str, stamp: _Stamp | None) -> None:
         """A file that someone else has written since is no longer the proxy's to delete."""
         assert self.folder is not None
-        if name.startswith(NAME_PREFIX) and Path(name).name == name and stamp in (None, self._stamp(name)):
-            (self.folder / name).unlink(missing_ok=True)
+        if stamp in (None, self._stamp(name)):
+            delete_file(self.folder, name)
         self._index.remove(name)
+        self._uses.pop(name, None)
+
+
+def delete_file(folder: Path, name: str) -> None:
+    if name.startswith(NAME_PREFIX) and Path(name).name == name:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _attempt(work: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """Logging: readable on a terminal, JSON lines elsewhere."""
 
+import contextlib
 import logging
 import sys
 
@@ -23,7 +24,7 @@ def configure() -> None:
             structlog.processors.TimeStamper(fmt="%H:%M:%S" if is_terminal else "iso", utc=not is_terminal),
             *renderers,
         ],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda: _Writer(sys.stderr),
         cache_logger_on_first_use=True,
     )
     http_log = logging.getLogger("aiohttp")
@@ -39,6 +40,15 @@ def is_news(event: str, about: str) -> bool:
     is_new = (event, about) not in _said
     _said.add((event, about))
     return is_new
+
+
+class _Writer(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        """After a SIGHUP the terminal is gone, and there are still slots to save."""
+        with contextlib.suppress(OSError):
+            super().msg(message)
+
+    info = warning = error = exception = msg
 
 
 class _HttpLibraryHandler(logging.Handler):

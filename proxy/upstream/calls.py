@@ -64,6 +64,8 @@ class Caller:
             sent = prompt if isinstance(prompt, str) else await self.connection.renderer.as_prompt(prompt, len(prompt))
             return calls.Checked(await llama.logits_are_finite(sent, slot, self._options(call)))
         if isinstance(call, calls.Save) and call.is_scratch:
+            if self.store.folder is not None:
+                await self.store.begin(call.name)
             saved = await llama.save(slot, call.name)
             return await self._padded(call, saved) if call.pads_window else self._measured(call.name, saved)
         return (

@@ -2,21 +2,22 @@
 
 import asyncio
 import contextlib
-import ctypes
-import os
-import signal
 import sys
 from pathlib import Path
+from typing import Any
 
-from policies.flags.recommended import as_words
+from policies.flags.recommended import Flags, as_words
+from proxy import system
 from proxy.addresses import free_port
 from proxy.llama.client import Llama, Refused, ServerError
 from proxy.llama.server_command import ServerCommand
+from proxy.llama.wrappers import find_server
 from proxy.telemetry.logs import log
 
 _STOP_S = 5.0
 _RESTART_DELAY_S = 1.0
-_PR_SET_PDEATHSIG = 1
+_LOOK_S = 0.05
+_LONGEST_LINE_BYTES = 2**20
 
 
 class ServerFailed(Exception):
@@ -24,13 +25,14 @@ class ServerFailed(Exception):
 
 
 class ManagedServer:
-    def __init__(self, command: ServerCommand, slot_dir: Path) -> None:
-        self.command = command
-        self._slot_dir = str(slot_dir)
-        self._port = free_port()
+    def __init__(self, command: ServerCommand, slot_dir: Path | None) -> None:
+        """Without a folder it gets no cache flags."""
+        self.command, self._slot_dir, self._port = command, slot_dir, free_port()
         self.url = f"http://127.0.0.1:{self._port}{command.settings.get('--api-prefix') or ''}"
         self._process: asyncio.subprocess.Process | None = None
-        self._added = command.flags_to_add(self._slot_dir)
+        self._group: system.ProcessGroup | None = None
+        self._logging: asyncio.Task[None] | None = None
+        self._added = self._flags_to_add()
         self.is_settled = asyncio.Event()  # its flags are final, and it has loaded its model
 
     async def run(self, llama: Llama) -> None:
@@ -41,37 +43,49 @@ class ManagedServer:
                 if not self.is_settled.is_set() and await self._needs_other_flags(process, llama):
                     await self._stop()
                     continue
-                status = await process.wait()
+                status = await _exit_of(process)
+                await self._stop()
                 if not self.is_settled.is_set():
-                    raise ServerFailed(f"{self.command.words[0]} ended with status {status} before it was ready")
+                    raise ServerFailed(
+                        f"{self.command.words[0]} ended with status {status} before it was ready{_hint(status)}"
+                    )
                 log.warning("server ended; restarting it", status=status)
                 await asyncio.sleep(_RESTART_DELAY_S)
         finally:
             await self._stop()
 
     def restart(self) -> None:
-        if self._process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        if self._group is not None:
+            self._group.kill()
+
+    def _flags_to_add(self, model_path: str | None = None) -> Flags:
+        flags = self.command.flags_to_add(str(self._slot_dir.absolute()), model_path) if self._slot_dir else {}
+        plain = ("--ssl-key-file", "--ssl-cert-file")  # its private port has no TLS
+        return flags | {flag: "" for flag in plain if self.command.settings.get(flag)}
 
     async def _start(self) -> asyncio.subprocess.Process:
-        settings = self.command.settings
         added = [*as_words(self._added), "--host", "127.0.0.1", "--port", str(self._port)]
-        log.info("starting server", added_flags=" ".join(added), ubatch=settings.ubatch)
+        log.info("starting server", added_flags=" ".join(added), ubatch=self.command.settings.ubatch)
         if not self.command.offered_flags:
             log.warning("no cache flags are added", why="the command does not list its flags when given --help")
-        if settings.get("--port") or settings.get("--host"):
-            log.warning("the server's --host and --port are replaced", why="clients reach it through --listen")
+        output: dict[str, Any] = (
+            {} if sys.stderr.isatty() else {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+        )
+        program, *words = self.command.without_address()
         try:
             self._process = await asyncio.create_subprocess_exec(
-                *self.command.without_address(),
+                program,
+                *words,
                 *added,
                 stdin=asyncio.subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C must reach only the proxy, which still has slots to save
-                preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+                limit=_LONGEST_LINE_BYTES,
+                **system.OWN_GROUP,
+                **output,
             )
         except OSError as error:
             raise ServerFailed(f"cannot run {self.command.words[0]}: {error.strerror}") from None
+        self._group = system.ProcessGroup(self._process.pid)
+        self._logging = asyncio.create_task(_log_lines(self._process.stdout))
         return self._process
 
     async def _needs_other_flags(self, process: asyncio.subprocess.Process, llama: Llama) -> bool:
@@ -83,33 +97,46 @@ class ManagedServer:
             except Refused as refusal:
                 props = None if refusal.status == 503 else {}
             except ServerError:
-                pass
-            await asyncio.sleep(0.05 if props is None else 0)
+                find_server(process.pid, self._port)
+            await asyncio.sleep(_LOOK_S if props is None else 0)
         if props is None:
             return False
-        if self._added != (flags := self.command.flags_to_add(self._slot_dir, props.get("model_path"))):
+        if self._added != (flags := self._flags_to_add(props.get("model_path"))):
             self._added = flags
             return True
         self.is_settled.set()
         return False
 
     async def _stop(self) -> None:
-        process = self._process
-        if process is None or process.returncode is not None:
+        """With whatever it has started."""
+        if self._process is None or self._group is None or self._logging is None:
             return
-        with contextlib.suppress(ProcessLookupError):
-            process.terminate()
         try:
-            await asyncio.wait_for(process.wait(), _STOP_S)
-        except TimeoutError:
-            self.restart()
-            await process.wait()
+            self._group.ask_to_end()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_STOP_S):
+                    await _exit_of(self._process)
+                    await asyncio.shield(self._logging)  # which ends when the last of them has
+        finally:
+            self._group.kill()
+        await _exit_of(self._process)
 
 
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+def _hint(status: int) -> str:
+    return "" if status else ". A script must keep the server in the foreground"
 
 
-def _die_with_parent() -> None:
-    """A killed proxy must not leave a server that holds the GPU."""
-    assert _libc is not None
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+async def _exit_of(process: asyncio.subprocess.Process) -> int:
+    """`wait` may also wait for its output, which a child of its can hold open."""
+    while process.returncode is None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _RESTART_DELAY_S)
+    return process.returncode
+
+
+async def _log_lines(output: asyncio.StreamReader | None) -> None:
+    """Each as a JSON line, so that the whole log can be parsed."""
+    while output is not None and not output.at_eof():
+        with contextlib.suppress(ValueError):  # an endless line
+            if text := (await output.readline()).decode(errors="replace").rstrip():
+                log.info("server output", msg=text)

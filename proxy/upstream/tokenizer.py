@@ -28,7 +28,6 @@ class LocalTokenizer:
 
     def load(self) -> None:
         if self._source is None:
-            warn_once("using the server's tokenizer", "", why="no --tokenizer was given")
             return
         from tokenizers import Tokenizer
 

@@ -12,7 +12,7 @@ from yarl import URL
 from policies.calls import HEALTH_PROMPT
 from policies.events import ServerConnected, ServerLost
 from policies.flags.settings import ServerSettings
-from policies.views import Loss, LossKind
+from policies.views import Feature, Loss, LossKind
 from proxy import clock
 from proxy.errors import Code, ProxyError
 from proxy.llama.client import Llama, Malformed, Refused, ServerError, Silent, Unreachable, typed
@@ -41,6 +41,7 @@ class Upstream:
         self.access = Access(llama, settings.upstream_api_key)
         self.health, self.problem = Health.DOWN, "not reached yet"
         self.props: Props | None = None  # None for a server that is not llama-server, or that wants a key
+        self.only_relays: str | None = None  # why the proxy cannot steer it
         self._models: list[Model] = []
         self._restart: Callable[[], None] | None = None  # set for a server that the proxy started
         self._faults: dict[str | None, str] = {}  # by model: why it must pass a health prompt before it serves again
@@ -78,6 +79,14 @@ class Upstream:
     @property
     def connections(self) -> dict[str | None, Connection]:
         return {model: connection for model, connection in self._connections.items() if not connection.is_closed}
+
+    @property
+    def loaded_models(self) -> list[str]:
+        """Of a router."""
+        return [model.id for model in self._models if model.router_status.value in ("loaded", "sleeping")]
+
+    def is_asleep(self, model: str | None) -> bool:
+        return self._status(model).value == "sleeping" if model else self.props is not None and self.props.is_sleeping
 
     def find_model(self, name: str) -> Model | None:
         return next((model for model in self._models if name in (model.id, *(model.aliases or ()))), None)
@@ -124,7 +133,7 @@ class Upstream:
         return bool(self._resumes_streams)
 
     def manage(self, restart: Callable[[], None], is_settled: asyncio.Event) -> None:
-        self._restart, self._is_settled = restart, is_settled
+        self._restart, self._is_settled, self.health = restart, is_settled, Health.LOADING
 
     def doubt(self) -> None:
         self._is_doubted = True
@@ -144,7 +153,10 @@ class Upstream:
     async def watch(self) -> None:
         """Asks only routes that neither wake a sleeping model nor load one."""
         while True:
-            await asyncio.sleep(_POLL_S if self.health is Health.READY else _POLL_S / 4)
+            if self._is_settled is not None and not self._is_settled.is_set():
+                await self._is_settled.wait()
+            else:
+                await asyncio.sleep(_POLL_S if self.health is Health.READY else _POLL_S / 4)
             await self.get_ready()
 
     async def get_ready(self) -> None:
@@ -160,6 +172,9 @@ class Upstream:
 
     async def connection(self, model: str, query: Mapping[str, str]) -> Connection | None:
         """None where the proxy can only relay."""
+        if Feature.ALL in self._settings.without:
+            self.only_relays = "it runs --without all"
+            return None
         if self.props is None or (self.is_router and self.find_model(model) is None):
             return None
         key = self.model_id(model)
@@ -278,7 +293,7 @@ class Upstream:
             await asyncio.sleep(previous.busy_until - clock.now())
             readings, _ = await connection.read_slots()
         info = await connection.read_info(self.index, self._settings.ubatch, self._given_settings(model))
-        self._connections[model] = connection
+        self._connections[model], self.only_relays = connection, None
         await self._driver.connect(connection, ServerConnected(connection.id, info, readings, model is not None))
         log.info("connected", upstream=connection.label, slots=len(readings), context=info.context_tokens)
         return connection
@@ -306,5 +321,6 @@ class Upstream:
         log.info("upstream back in service", upstream=self.url)
 
     def _only_relay(self, why: str) -> None:
+        self.only_relays = why
         off = "slots, coalescing, shared prefixes and snapshots"
         warn_once("only relaying", self.url, upstream=self.url, why=why, off=off)

@@ -16,13 +16,13 @@ READ_TOOLS = {"opencode": ("read", "filePath"), "claude": ("Read", "file_path")}
     "name", [pytest.param("opencode", marks=pytest.mark.extended), pytest.param("claude", marks=pytest.mark.clients)]
 )
 def test_the_next_user_message(name, rig, connect):
-    server, voice = speaking_server(rig, "hybrid", "Qwen3.5-4B", "-np", 1, "-c", 65536, "-t", 2)
+    server, voice = speaking_server(rig, "hybrid", "Qwen-Qwen3-0.6B", "-np", 1, "-c", 65536)
     (tool, parameter), files = READ_TOOLS[name], []
 
     def fields(body):
         path = str(files.pop()) if files and body.get("tools") else None
         said = voice.saying(scripted(words(100, len(files)), "I have read them", path))
-        message = said["reasoning_budget_message"].replace("=read>", f"={tool}>").replace("=input>", f"={parameter}>")
+        message = said["reasoning_budget_message"].replace('"read"', f'"{tool}"').replace('"input"', f'"{parameter}"')
         return said | {"reasoning_budget_message": message}
 
     with Tap(server) as tap:

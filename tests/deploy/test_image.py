@@ -29,7 +29,7 @@ def test_the_image_serves_drains_and_saves_as_a_plain_user_on_a_read_only_root(i
     check_contents(image)
     os.chown(rig.slot_dir, UID, GID)
     server, port = start_server_as_the_same_user(rig), free_port()
-    env = {"USHER_LISTEN": f"127.0.0.1:{port}", "USHER_UPSTREAM": server.url, "USHER_SLOT_DIR": "/slots"}
+    env = {"USHER_LISTEN": str(port), "USHER_UPSTREAM": server.url, "USHER_SLOT_DIR": "/slots"}
     env["USHER_DRAIN_TIMEOUT"] = "120"  # for a slow machine
     kind, *health_check = image.config["Healthcheck"]["Test"]
     assert kind == "CMD"

@@ -97,7 +97,9 @@ def test_the_gateway_hashes_one_value_for_a_whole_family(client):
     def hashed(headers):
         route = max((name for name in wanted if wanted[name] <= headers.keys()), key=lambda name: len(wanted[name]))
         method = policies[route]["loadBalancer"]["consistentHash"]
-        return headers[method["header"]["name"]] if method["type"] == "Header" else method["type"]
+        return (
+            " ".join(headers[h["name"]] for h in method["headers"]) if method["type"] == "Headers" else method["type"]
+        )
 
     assert {hashed(headers) for headers in FAMILIES[client]("root")} == {"root"}
     assert hashed({}) == "SourceIP"

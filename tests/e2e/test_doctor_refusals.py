@@ -43,9 +43,11 @@ def test_another_web_server(rig):
 
 
 @pytest.mark.extended
-def test_the_proxy_is_not_mistaken_for_its_server(rig):
-    proxy = rig.proxy(rig.server("dense", *SMALL))
-    assert "the llama-server behind it" in refusal("--upstream", proxy.url)
+def test_the_proxy_leads_to_the_server_behind_it(rig):
+    server, other = rig.server("dense", *SMALL), f"http://127.0.0.1:{free_port()}"
+    result = run_doctor("--upstream", rig.proxy(server).url)
+    assert f"The server behind it is {server.url}" in result.stderr and "no-slot-saving" in result.stdout
+    assert f"usher doctor --upstream {other}" in refusal("--upstream", rig.proxy(server, "--upstream", other).url)
 
 
 def test_a_server_that_is_loading(rig):

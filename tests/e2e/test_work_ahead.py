@@ -89,17 +89,18 @@ def test_going_back_costs_no_more_than_directly(start, goes_back):
 
 def test_a_client_that_drops_thoughts_and_moves_a_reminder_is_learned(start):
     day = start(echo=lambda reply: {k: v for k, v in reply.items() if k != "reasoning_content"})
-    for turn in range(4):
+    day.turn(0)
+    for turn in range(3):
         for message in day.messages:
             message["content"] = (message["content"] or "").partition("<reminder>")[0]
         day.messages.append(
             {
                 "role": "user",
-                "content": f"{words(30, turn)}<reminder>Plan only, in turn {turn}. Change no file.</reminder>",
+                "content": f"{words(30, turn)}<reminder>Plan only. Change no file.</reminder>",
             }
         )
         day.turn(1, says=False)
-    day.assert_waited_only_for_new_words(since=4)
+    day.assert_waited_only_for_new_words(since=5)
 
 
 def test_a_stopped_reply(start):

@@ -88,7 +88,8 @@ def test_every_query_finds_its_series_and_real_faults_raise_alerts(rig, program)
     answered = 'sum(usher_requests_total{result="answered"})'
     eventually(lambda: prometheus.values(answered) == [SWARM_REQUESTS])
     assert prometheus.find(f"usher_tokens_reused_total == {proxy.metric('usher_tokens_reused_total')} > 0")
-    promtool(program, "check", "metrics", text=proxy.get("/metrics").text)
+    own = (line for line in proxy.get("/metrics").text.splitlines(keepends=True) if "llamacpp:" not in line)
+    promtool(program, "check", "metrics", text="".join(own))
 
     for target in dashboard_targets():
         expression = re.sub(r"\$__(rate_interval|range)", "5m", target["expr"])

@@ -135,3 +135,18 @@ def test_a_parent_outlasts_a_chat_that_was_idle_for_less_long():
     )
     ask_after(front, 200, other, Hints(2))
     assert ask_after(front, 20, child, Hints(3, parent=1)).job.slot != call.job.slot
+
+
+def test_going_on_with_the_reply_itself_loads_the_old_state():
+    last = after_a_long_loop(front := arms.usher(one_slot()))
+    assert ask_after(front, 600, last.chat.then(last.reply)).waited_tokens < 600
+
+
+def test_what_only_sounds_like_a_title_does_not_wait_beside_free_slots():
+    front, plain = arms.usher(Setup(HYBRID, context=131072)), TEMPLATES["plain"]
+    long = Ask(Chat(plain, (Message("user", text(100)),)), Message("assistant", text(5000)), is_stream=False)
+    side = Ask(
+        Chat(plain, (Message("user", text(100)),), False), Message("assistant", text(500)), hints=Hints(is_side=True)
+    )
+    front.clock.finish(arms.asking(front, long), arms.asking(front, side))
+    assert side.first_token_s < 1

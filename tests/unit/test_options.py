@@ -51,7 +51,7 @@ def test_a_bad_option_names_its_cause(arguments, cause):
 
 def test_each_flag_has_a_variable():
     assert "not a URL" in CliRunner().invoke(serve, env={"USHER_UPSTREAM": "host:1,ftp://other"}).output
-    flags = [parameter for parameter in serve.params if parameter.name != "server_command"]
+    flags = [parameter for parameter in serve.params if parameter.name != "words"]
     assert [flag.envvar for flag in flags] == [f"USHER_{flag.name.upper()}" for flag in flags]
 
 

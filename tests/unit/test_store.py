@@ -6,6 +6,9 @@ import sqlite3
 import threading
 from dataclasses import replace
 
+import psutil
+import pytest
+
 from policies.prompts.tokens import pack
 from policies.records import Kind, Reference, Snapshot, StoredModel
 from proxy.storage.index import FILE_NAME
@@ -36,6 +39,13 @@ INSERT INTO snapshots VALUES (
     'usher-a.bin', 'space//', 'shared', x'01000000', 1, 5, 1000000000, 3.0, '{"token":4,"logprobs":{"7":-0.5}}'
 );
 PRAGMA user_version = 2;
+"""
+FORMAT_3 = f"""{FORMAT_2}
+ALTER TABLE models ADD COLUMN proven_window BLOB;
+UPDATE models SET proven_window = '[5.0,2.0]';
+CREATE TABLE writes (at REAL NOT NULL, size_bytes INTEGER NOT NULL);
+INSERT INTO writes VALUES (9.0, 700);
+PRAGMA user_version = 3;
 """
 
 
@@ -84,10 +94,10 @@ async def test_a_newer_format_is_left_as_it_is(tmp_path):
     assert (tmp_path / FILE_NAME).read_bytes() == before
 
 
-async def test_a_damaged_index_is_set_aside_and_a_second_proxy_is_kept_out(tmp_path):
+async def test_a_damaged_index_is_set_aside_and_a_second_proxy_shares_the_new_one(tmp_path):
     (tmp_path / FILE_NAME).write_text("not a database" * 100)
     (first, _), (second, _) = await opened(tmp_path), await opened(tmp_path)
-    assert (first.is_persistent, second.is_persistent) == (True, False)
+    assert (first.is_persistent, second.is_persistent) == (True, True)
     assert (tmp_path / "usher-index.damaged").read_text().startswith("not a database")
     await first.close()
     await second.close()
@@ -112,3 +122,45 @@ async def test_a_save_does_not_wait_for_the_last_ones_sync_and_writes_are_rememb
     store, found = await opened(tmp_path)
     assert ([each.used_at for each in found.snapshots], found.writes) == ([7], ((100_000, 200),))
     await store.close()
+
+
+async def test_format_3_opens_in_two_proxies_at_once(tmp_path):
+    write_index(tmp_path, FORMAT_3)
+    (tmp_path / "usher-a.bin").write_text("state")
+    os.utime(tmp_path / "usher-a.bin", ns=(10**9, 10**9))
+    for store, found in await asyncio.gather(opened(tmp_path), opened(tmp_path)):
+        assert (len(found.snapshots), found.models[0].proven_window, found.writes) == (1, (5, 2), ((9, 700),))
+        await store.close()
+
+
+async def test_a_save_under_way_is_left_to_its_proxy_and_the_others_hear_of_it(tmp_path):
+    first, _ = await opened(tmp_path)
+    await first.begin("usher-a.bin")
+    (tmp_path / "usher-a.bin").write_text("state")
+    second, changes = (await opened(tmp_path))[0], asyncio.Queue()
+    watching = asyncio.create_task(second.watch(changes.put_nowait))
+    first.keep(Snapshot("usher-a.bin", "space//", pack([1]), Kind.SHARED, 1, 5, 0))
+    first.keep_write(1, 5)
+    change = await changes.get()
+    assert ([each.name for each in change.snapshots], change.writes) == (["usher-a.bin"], ((1, 5),))
+    first.delete("usher-a.bin")
+    await first.close()
+    assert (await changes.get()).removed == ("usher-a.bin",)
+    watching.cancel()
+    await second.close()
+    assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
+
+
+@pytest.mark.parametrize("has_rebooted", [False, True])
+async def test_a_file_that_was_never_synced_outlasts_a_kill_but_not_a_reboot(tmp_path, monkeypatch, has_rebooted):
+    store, _ = await opened(tmp_path)
+    monkeypatch.setattr(store, "_sync", lambda _: None)
+    await store.begin("usher-a.bin")
+    (tmp_path / "usher-a.bin").write_text("state")
+    store.keep(Snapshot("usher-a.bin", "space//", pack([1]), Kind.SHARED, 1, 5, 0))
+    await store.close()
+    boot = psutil.boot_time() + 600 * has_rebooted
+    monkeypatch.setattr(psutil, "boot_time", lambda: boot)
+    store, found = await opened(tmp_path)
+    await store.close()
+    assert (bool(found.snapshots), (tmp_path / "usher-a.bin").exists()) == (not has_rebooted, not has_rebooted)

@@ -1,5 +1,5 @@
-# A policy hashes one header, so each header that names a family has its own route. Equal values hash alike, and the
-# route that matches most headers wins. kustomization.yaml adds what they all share.
+# A policy would hash several headers together, so each header that names a family has its own route. Equal
+# values hash alike, and the route that matches most headers wins. kustomization.yaml adds what they all share.
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 metadata: {name: usher-opencode-sub-agent}
@@ -15,7 +15,7 @@ kind: BackendTrafficPolicy
 metadata: {name: usher-opencode-sub-agent}
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: HTTPRoute, name: usher-opencode-sub-agent}]
-  loadBalancer: {type: ConsistentHash, consistentHash: {type: Header, header: {name: x-parent-session-id}}}
+  loadBalancer: {type: ConsistentHash, consistentHash: {type: Headers, headers: [{name: x-parent-session-id}]}}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
@@ -31,7 +31,7 @@ kind: BackendTrafficPolicy
 metadata: {name: usher-opencode}
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: HTTPRoute, name: usher-opencode}]
-  loadBalancer: {type: ConsistentHash, consistentHash: {type: Header, header: {name: x-session-id}}}
+  loadBalancer: {type: ConsistentHash, consistentHash: {type: Headers, headers: [{name: x-session-id}]}}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
@@ -47,7 +47,7 @@ kind: BackendTrafficPolicy
 metadata: {name: usher-codex}
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: HTTPRoute, name: usher-codex}]
-  loadBalancer: {type: ConsistentHash, consistentHash: {type: Header, header: {name: session-id}}}
+  loadBalancer: {type: ConsistentHash, consistentHash: {type: Headers, headers: [{name: session-id}]}}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
@@ -63,7 +63,7 @@ kind: BackendTrafficPolicy
 metadata: {name: usher-claude}
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: HTTPRoute, name: usher-claude}]
-  loadBalancer: {type: ConsistentHash, consistentHash: {type: Header, header: {name: x-claude-code-session-id}}}
+  loadBalancer: {type: ConsistentHash, consistentHash: {type: Headers, headers: [{name: x-claude-code-session-id}]}}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute

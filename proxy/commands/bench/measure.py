@@ -33,7 +33,8 @@ class Result:
 
     def over_new(self, role: str | None = None) -> float:
         """Tokens waited for, over those that nobody could have known. The first turn is left out."""
-        later = [each for each in self.replies[1:] if role in (None, each.body["messages"][-1]["role"])]
+        later = [each for each in self.replies[1:] if each.new_tokens]
+        later = [each for each in later if role in (None, each.body["messages"][-1]["role"])]
         new = sum(reply.new_tokens for reply in later)
         return sum(reply.waited_tokens for reply in later) / new if new else math.nan
 

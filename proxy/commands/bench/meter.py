@@ -34,6 +34,8 @@ async def read_counters(server: Llama) -> Counters:
 
 def parse_counters(metrics: str) -> Counters:
     def counter(name: str) -> int:
+        if "usher_requests_total" in metrics:  # a proxy, which shows its server's counters too
+            raise BenchError("give the URL of llama-server itself, not of a proxy")
         if not (found := re.search(rf"^llamacpp:{name}(?:{{.*}})? (\S+)", metrics, re.MULTILINE)):
             raise BenchError(f"/metrics has no llamacpp:{name}: give the URL of llama-server itself, not of a proxy")
         return round(float(found[1]))  # from a million on it is printed as 1.23457e+06

@@ -21,10 +21,11 @@ from proxy.commands.doctor.display import show
 from proxy.commands.doctor.launch import launched
 from proxy.commands.doctor.log_lines import read_lines
 from proxy.commands.doctor.logs import read_log
-from proxy.commands.doctor.patient import SNAPSHOT, Patient, admit
+from proxy.commands.doctor.patient import SNAPSHOT, Patient, admit, server_behind
 from proxy.commands.doctor.report import DoctorError, Report
 from proxy.commands.doctor.soak import Tally, soak
 from proxy.commands.doctor.soak_report import BASELINE, soak_report
+from proxy.commands.options import usual_server
 from proxy.llama.client import Json, Llama, bearer, open_session
 
 
@@ -48,6 +49,9 @@ class _Target:
         async with open_session() as session:
             # The server drops a connection after a stream without saying so; reusing it would look like a crash.
             session.headers["Connection"] = "close"
+            if not self.command and (behind := await server_behind(Llama(session, url, bearer(self.api_key)))):
+                click.echo(f"{url} is llama-usher. The server behind it is {behind}, which is examined.", err=True)
+                url = behind
             # Nobody else knows the port of a server that the doctor started.
             patient = await admit(
                 Llama(session, url, bearer(self.api_key), self.model), self.force or bool(self.command)
@@ -74,8 +78,9 @@ def _setting(text: str) -> str:
     type=upstream_url,
     metavar="URL",
     envvar="USHER_UPSTREAM",
-    default="http://127.0.0.1:8080",
-    help="The llama-server to examine.",
+    default=usual_server,
+    show_default="local port 8080, or 9931 if only that is in use",
+    help="The llama-server to examine, or a proxy before it.",
 )
 @click.option("--upstream-api-key", metavar="KEY", envvar="USHER_UPSTREAM_API_KEY", help="The server's --api-key.")
 @click.option("--model", metavar="NAME", help="The model to examine, for a server in router mode.")

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from yarl import URL
+
 from policies.calls import Prefilled
 from proxy.commands.doctor.answers import Answer
 from proxy.commands.doctor.report import DoctorError, Inconclusive
@@ -99,6 +101,19 @@ class Patient:
                 await self.save(self.slots[0])
 
 
+async def server_behind(proxy: Llama) -> str | None:
+    """None unless this is the proxy. Raises DoctorError where its server must be named, or is out of reach."""
+    try:
+        urls = [str(each["url"]) for each in (await proxy.get_soon("/usher/status"))["upstreams"]]
+    except (ServerError, TypeError, KeyError):
+        return None
+    is_private = [URL(url).host in ("127.0.0.1", "localhost", "::1") for url in (proxy.url, *urls)]
+    if len(urls) == 1 and (is_private[0] or not is_private[1]):
+        return urls[0]
+    commands = " or ".join(f"`usher doctor --upstream {url}`" for url in urls)
+    raise DoctorError(f"{proxy.url} is llama-usher. To examine a server behind it, run {commands} on its machine.")
+
+
 async def admit(llama: Llama, force: bool) -> Patient:
     """Changes nothing on the server. Raises DoctorError, with the cause, for one that cannot be examined."""
     try:
@@ -135,9 +150,6 @@ async def _read_props(llama: Llama) -> Json:
         raise DoctorError(f"{llama.url} is in router mode. Choose a loaded model with --model. It offers: {names}.")
     match props:
         case {"total_slots": int(), "default_generation_settings": {"n_ctx": int()}}:
-            with suppress(Refused):
-                await llama.get("/usher/health")
-                raise DoctorError(f"{llama.url} is `usher serve`. Point --upstream at the llama-server behind it.")
             return dict(props)
     raise DoctorError(f"{llama.url} is not a llama-server: its /props names no slots.")
 

@@ -1,1 +1,1 @@
-"""`usher serve`."""
+"""`usher run` and `usher serve`."""

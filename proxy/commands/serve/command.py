@@ -1,116 +1,159 @@
-"""`usher serve`."""
+"""`usher run` and `usher serve`."""
 
-import contextlib
-import resource
 import shutil
-from collections.abc import Callable
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
-import uvloop
 from click.core import ParameterSource
 
 from policies.prompts.profiles import built_in_profiles
+from policies.views import Feature
+from proxy import system
 from proxy.commands import options
 from proxy.commands.serve import lifecycle
-from proxy.folders import cache_dir
-from proxy.llama.server_command import ServerCommand
-from proxy.settings import Settings
+from proxy.commands.serve.options import WHAT_IT_DOES, Option, ProxyCommand, group, shared
+from proxy.folders import default_slot_dir
+from proxy.llama.server_command import ServerCommand, is_server
+from proxy.llama.wrappers import BadWrapper, look_inside, refuse_container
+from proxy.settings import Front, Settings
 from proxy.telemetry import logs
+from proxy.telemetry.logs import log
 from proxy.upstream.managed import ManagedServer, ServerFailed
 
-_COUNT = click.IntRange(min=1)
-_SECONDS = click.FloatRange(min=0)
-_TIMEOUT = click.FloatRange(min=0, min_open=True)
-_FOLDER = click.Path(file_okay=False, path_type=Path)
+_RUN_HELP = """Run a llama-server command with the proxy in its place.
+
+\b
+  usher run llama-server -m model.gguf -c 131072
+  usher run --without snapshots llama-server -m model.gguf --port 9000
+  usher run ./start-server.sh
+
+The proxy listens where the server would have, with its prefix, its keys and its TLS.
+"""
+_SERVE_HELP = """Run the proxy on an address of its own.
+
+\b
+  usher serve --upstream http://127.0.0.1:8080
+  usher serve --upstream gpu1:8080 --upstream gpu2:8080 --listen 0.0.0.0:8081
+  usher serve -- llama-server -m model.gguf
+
+It goes before servers that are running already, or starts the command after --.
+"""
 
 
-def _option(flag: str, explanation: str, **more: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    variable = "USHER_" + flag.removeprefix("--").replace("-", "_").upper()
-    return click.option(flag, envvar=variable, show_envvar=True, help=explanation, **more)
-
-
-@click.command()
-@_option(
-    "--upstream",
-    "llama-server's URL. Repeat it for several.",
-    type=options.URL,
-    multiple=True,
-    default=[options.DEFAULT_UPSTREAM],
+@click.command(
+    cls=ProxyCommand,
+    help=_RUN_HELP + WHAT_IT_DOES,
+    params=[
+        *group("Address", Option("--listen", "Listen here, and not where the server would.", type=options.ADDRESS)),
+        *shared(drain_s=1),  # the server itself would stop at once, and llama-swap allows 10 s for all
+    ],
+    context_settings={"allow_interspersed_args": False},
 )
-@_option("--listen", "Where agents connect.", type=options.ADDRESS, default=options.DEFAULT_LISTEN)
-@_option("--upstream-api-key", "The key for the proxy's own calls. Never lent to a client.", metavar="KEY")
-@_option("--ubatch", "The server's --ubatch-size.", type=_COUNT, default=512, metavar="N")
-@_option(
-    "--tokenizer", "A tokenizer.json or a Hugging Face repository, to count tokens locally.", metavar="PATH_OR_HUB_REPO"
+@click.argument("words", nargs=-1, required=True, metavar="COMMAND...")
+def run(words: tuple[str, ...], listen: tuple[str, int] | None, **values: Any) -> None:
+    with _explaining_failures():
+        command = _read_command(words, is_wrapper=not is_server(words[0]))
+        _start(Settings(upstream=(), front=_front_of(command, listen), **values), command)
+
+
+@click.command(
+    cls=ProxyCommand,
+    help=_SERVE_HELP + WHAT_IT_DOES,
+    params=[
+        *group(
+            "Addresses",
+            Option(
+                "--upstream",
+                "llama-server's URL. Repeat it for several.",
+                type=options.URL,
+                multiple=True,
+                show_default="local port 8080, or 9931 if only that is in use",
+            ),
+            Option(
+                "--listen", "Where agents connect.", type=options.ADDRESS, default=f"127.0.0.1:{options.PROXY_PORT}"
+            ),
+        ),
+        *shared(drain_s=30),
+    ],
 )
-@_option("--slot-dir", "The server's --slot-save-path, so that snapshots survive restarts.", type=_FOLDER)
-@_option("--slot-dir-size", "Disk space for snapshots.", type=options.SIZE, default="20GiB")
-@_option("--write-budget", "What snapshots may write in 24 hours.", type=options.SIZE, default="100GiB")
-@_option("--without", "A feature to turn off. Repeatable.", type=options.FEATURE, multiple=True)
-@_option("--profile", "A client profile to add. Repeatable.", type=options.PROFILE, multiple=True)
-@_option("--keep-alive", "Seconds between keep-alives on a silent stream; 0 for none.", type=_SECONDS, default=10)
-@_option("--show-prompt-text", "Show the text around a cache miss in /usher/status.", is_flag=True)
-@_option("--max-body-size", "The largest request body, also after decompression.", type=options.SIZE, default="64MiB")
-@_option("--max-buffered", "Requests and replies held in memory, in all.", type=options.SIZE, default="1GiB")
-@_option("--max-nesting", "The deepest JSON.", type=click.IntRange(8, 250), default=200)
-@_option("--max-queue", "Requests that may wait for a slot, per model.", type=click.IntRange(min=0), default=512)
-@_option("--max-conversations", "Conversations remembered.", type=_COUNT, default=4096)
-@_option("--client-timeout", "Seconds that a client may stop reading or sending.", type=_TIMEOUT, default=60)
-@_option("--stall-timeout", "Seconds that a server with work may make no progress.", type=_TIMEOUT, default=600)
-@_option("--drain-timeout", "Seconds for running requests to end on SIGTERM.", type=_SECONDS, default=30)
-@_option("--save-timeout", "Seconds for saving warm conversations after that.", type=_SECONDS, default=20)
-@click.argument("server_command", nargs=-1, metavar="[-- llama-server ARGS...]")
-def serve(server_command: tuple[str, ...], **values: Any) -> None:
-    """Run the proxy, in front of a llama-server or with one that it starts."""
-    settings = Settings(**values)
-    settings = replace(
-        settings, upstream=tuple(dict.fromkeys(settings.upstream)), profile=(*settings.profile, *built_in_profiles())
-    )
-    managed = None
-    if server_command:
-        settings, managed = _manage(settings, server_command)
-    _refuse_loop(settings)
-    if settings.slot_dir is not None:
-        _make_private_folder(settings.slot_dir)
-    _raise_open_file_limit()
+@click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
+def serve(words: tuple[str, ...], upstream: tuple[str, ...], listen: tuple[str, int], **values: Any) -> None:
+    if words and click.get_current_context().get_parameter_source("upstream") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("give either --upstream or a server command, not both")
+    upstreams = () if words else tuple(dict.fromkeys(upstream or [options.usual_server()]))
+    _refuse_loop(upstreams, *listen)
+    with _explaining_failures():
+        command = _read_command(words, is_wrapper=not any(map(is_server, words))) if words else None
+        _start(Settings(upstream=upstreams, front=Front(listen[:1], listen[1]), **values), command)
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
     logs.configure()
     try:
-        uvloop.run(lifecycle.run(settings, managed))
-    except (ServerFailed, lifecycle.CannotListen) as error:
+        yield
+    except (ServerFailed, BadWrapper, lifecycle.CannotListen) as error:
         raise click.ClickException(str(error)) from None
 
 
-def _manage(settings: Settings, words: tuple[str, ...]) -> tuple[Settings, ManagedServer]:
-    source = click.get_current_context().get_parameter_source
-    if source("upstream") is ParameterSource.COMMANDLINE:
-        raise click.UsageError("give either --upstream or a server command, not both")
-    if shutil.which(words[0]) is None:
+def _read_command(words: tuple[str, ...], *, is_wrapper: bool) -> ServerCommand:
+    refuse_container(words)
+    if (program := shutil.which(words[0])) is None:
         raise click.UsageError(f"cannot find the program {words[0]!r}")
-    command = ServerCommand(words)
+    words = (program if Path(program).suffix else words[0], *words[1:])  # Windows finds a batch file only by its suffix
+    return ServerCommand(words, look_inside(words) if is_wrapper else None)
+
+
+def _front_of(command: ServerCommand, listen: tuple[str, int] | None) -> Front:
     given = command.settings
-    save_path = given.get("--slot-save-path")
-    slot_dir = settings.slot_dir or (Path(save_path) if save_path else cache_dir() / "slots")
-    managed = ManagedServer(command, slot_dir)
+    if not (port := (given.get("--port") or str(command.default_port)).strip()).isdecimal() or int(port) > 65535:
+        raise click.UsageError(f"the server's --port {port!r} is not a port")
+    hosts = tuple(host.strip() for host in command.values("--host")) or ("127.0.0.1",)
+    tls = None
+    if (key := command.path("--ssl-key-file")) and (certificate := command.path("--ssl-cert-file")):
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            tls.load_cert_chain(certificate, key)
+        except OSError as error:
+            raise click.UsageError(f"cannot use {certificate} and {key} for TLS: {error.strerror}") from None
+    front = Front(hosts, int(port), given.get("--api-prefix") or "", tls, given.get("--reuse-port") == "1", True)
+    return replace(front, hosts=listen[:1], port=listen[1]) if listen else front
+
+
+def _start(settings: Settings, command: ServerCommand | None) -> None:
+    settings, managed = replace(settings, profile=(*settings.profile, *built_in_profiles())), None
+    if command is not None:
+        settings, managed = _manage(settings, command)
+    if settings.slot_dir is not None:
+        _make_private_folder(settings.slot_dir)
+    system.run(lifecycle.run(settings, managed))
+
+
+def _manage(settings: Settings, command: ServerCommand) -> tuple[Settings, ManagedServer]:
+    given, has_ubatch = command.settings, click.get_current_context().get_parameter_source("ubatch")
+    if not settings.front.is_drop_in and (given.get("--port") or given.get("--host")):
+        log.warning("the server's --host and --port are replaced", why="`usher run` would listen there")
+    slot_dir = settings.slot_dir or command.path("--slot-save-path") or default_slot_dir()
+    only_relays = Feature.ALL in settings.without
+    managed = ManagedServer(command, None if only_relays else slot_dir)
     return replace(
         settings,
         upstream=(managed.url,),
-        slot_dir=slot_dir,
+        slot_dir=None if only_relays else slot_dir,
         server=given,
-        ubatch=given.ubatch if source("ubatch") is ParameterSource.DEFAULT else settings.ubatch,
-        upstream_api_key=settings.upstream_api_key or (given.get("--api-key") or "").partition(",")[0] or None,
+        ubatch=given.ubatch if has_ubatch is ParameterSource.DEFAULT else settings.ubatch,
+        upstream_api_key=settings.upstream_api_key or command.api_key,
     ), managed
 
 
-def _refuse_loop(settings: Settings) -> None:
-    host, port = settings.listen
-    own = {
-        f"http://{name}:{port}"
-        for name in ((host, "127.0.0.1", "localhost") if host in ("127.0.0.1", "localhost", "0.0.0.0") else (host,))
-    }
-    if own & set(settings.upstream):
+def _refuse_loop(upstreams: tuple[str, ...], host: str, port: int) -> None:
+    names = (host, "127.0.0.1", "localhost") if host in ("127.0.0.1", "localhost", "0.0.0.0") else (host,)
+    if {f"http://{name}:{port}" for name in names} & set(upstreams):
         raise click.UsageError("--upstream is the proxy's own address (--listen)")
 
 
@@ -119,10 +162,3 @@ def _make_private_folder(folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise click.UsageError(f"cannot make --slot-dir {folder}: {error.strerror}") from None
-
-
-def _raise_open_file_limit() -> None:
-    """Each stream takes two sockets, and macOS allows 256 by default."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10240)), hard))

@@ -1,19 +1,22 @@
-"""The life of `usher serve`: start, run, drain, save, stop."""
+"""The proxy's life: start, run, drain, save, stop."""
 
 import asyncio
 import contextlib
-import resource
-import signal
+import socket
 import threading
+from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 
 from policies.events import DrainEnded
 from policies.views import Loss, LossKind
+from proxy import system
+from proxy.addresses import url_of
 from proxy.http.app import App
 from proxy.http.idle_connections import IdleConnections
 from proxy.llama.client import Llama, bearer, open_session
-from proxy.settings import Settings
+from proxy.settings import Front, Settings
 from proxy.storage.store import Store
 from proxy.telemetry.logs import log
 from proxy.upstream.driver import Driver
@@ -32,8 +35,7 @@ class CannotListen(Exception):
 
 async def run(settings: Settings, managed: ManagedServer | None) -> None:
     stop, hurry = asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    system.on_stop_signals(lambda: (hurry if stop.is_set() else stop).set())
     store, tokenizer = Store(settings.slot_dir), LocalTokenizer(settings.tokenizer)
     threading.Thread(target=tokenizer.load, daemon=True).start()
     async with contextlib.AsyncExitStack() as stack:
@@ -47,14 +49,15 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
         if managed is None:
             contacts = [asyncio.create_task(upstream.get_ready()) for upstream in app.fleet.upstreams]
             await asyncio.wait(contacts, timeout=_FIRST_CONTACT_S)
+        else:
+            app.fleet.upstreams[0].manage(managed.restart, managed.is_settled)
         await _listen(app, stack)
         if managed is not None:
-            app.fleet.upstreams[0].manage(managed.restart, managed.is_settled)
             tasks.append(
                 asyncio.create_task(managed.run(Llama(session, managed.url, bearer(settings.upstream_api_key))))
             )
         watchers = [asyncio.create_task(upstream.watch()) for upstream in app.fleet.upstreams]
-        tasks += watchers
+        tasks += [*watchers, asyncio.create_task(store.watch(driver.tell))]
         for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             ended.result()
         await _cancel(list(watchers))
@@ -67,7 +70,7 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
 
 async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
     # A quarter of the descriptors, since each running request takes two.
-    idle = IdleConnections(app.fleet.settings.client_timeout, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+    idle = IdleConnections(app.fleet.settings.client_timeout, system.raise_open_file_limit() // 4)
     runner = web.AppRunner(
         app.web_application(idle.middleware),
         access_log=None,
@@ -78,18 +81,34 @@ async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    host, port = app.fleet.settings.listen
-    accept = runner.server
+    front, accept, loop = app.fleet.settings.front, runner.server, asyncio.get_running_loop()
     assert accept is not None
-    try:
-        listener = await asyncio.get_running_loop().create_server(
-            lambda: idle.watch(accept()), host, port, backlog=1024
-        )
-    except OSError as error:
-        raise CannotListen(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    stack.callback(listener.close)
-    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.sockets[0].getsockname()[1]}"
-    log.info("listening", url=f"{address}/v1", page=f"{address}/usher/")
+    for host in front.hosts:
+        try:
+            if host.endswith(".sock"):
+                listener = await loop.create_unix_server(lambda: idle.watch(accept()), host, ssl=front.tls)
+                stack.callback(Path(host).unlink, missing_ok=True)
+                address = f"unix:{host}"
+            else:
+                bound = _bound_socket(host, front) if host == "::" and len(front.hosts) == 1 else None
+                where: dict[str, Any] = (
+                    {"sock": bound} if bound else {"host": host, "port": front.port, "reuse_port": front.reuses_port}
+                )
+                listener = await loop.create_server(lambda: idle.watch(accept()), ssl=front.tls, backlog=1024, **where)
+                address = url_of(host, listener.sockets[0].getsockname()[1], "https" if front.tls else "http")
+        except OSError as error:
+            raise CannotListen(f"cannot listen on {host}:{front.port}: {error.strerror}") from None
+        stack.callback(listener.close)
+        log.info("listening", url=f"{address}{front.prefix}/v1", page=f"{address}{front.prefix}/usher/")
+
+
+def _bound_socket(host: str, front: Front) -> socket.socket | None:
+    """Alone, the server's `::` also takes IPv4."""
+    if not front.is_drop_in:
+        return None
+    return socket.create_server(
+        (host, front.port), family=socket.AF_INET6, reuse_port=front.reuses_port, dualstack_ipv6=True
+    )
 
 
 async def _part(app: App) -> None:

@@ -1,0 +1,87 @@
+"""`usher snapshots`: what is on the disk. Both commands are safe beside a running proxy."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from policies.records import Kind
+from proxy.commands.serve.options import FOLDER
+from proxy.folders import default_slot_dir
+from proxy.storage.index import FILE_NAME, Index, NewerFormat
+from proxy.storage.runs import living_runs
+from proxy.storage.store import delete_file
+
+_KINDS = {Kind.CONVERSATION: "conversation", Kind.SHARED: "shared prefix", Kind.INTERVAL: "part of a prompt"}
+_slot_dir = click.option(
+    "--slot-dir",
+    "folder",
+    type=FOLDER,
+    envvar="USHER_SLOT_DIR",
+    default=default_slot_dir,
+    show_default="llama-usher/slots in your cache folder",
+    help="The folder, as `usher status` names it.",
+)
+
+
+@click.group()
+def snapshots() -> None:
+    """Show or delete the saved conversations."""
+
+
+@snapshots.command("list")
+@_slot_dir
+def list_all(folder: Path) -> None:
+    """Show them, the last used first."""
+    with _opened(folder) as index:
+        models = {model.namespace: model.name for model in index.models()}
+        found = sorted((snapshot for snapshot, _ in index.finished(index.uses())), key=lambda each: -each.used_at)
+    table = Table("Last used", "Model", "Kind", "Tokens", "Size", box=box.SIMPLE_HEAD, pad_edge=False)
+    for each in found:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.used_at))
+        table.add_row(
+            used,
+            models.get(each.namespace) or "-",
+            _KINDS[each.kind],
+            f"{len(each.tokens):,}",
+            decimal(each.size_bytes),
+        )
+    if found:
+        Console(markup=False).print(table)
+    click.echo(f"{_count(len(found))}, {decimal(sum(each.size_bytes for each in found))}, in {folder}")
+
+
+@snapshots.command()
+@_slot_dir
+def clear(folder: Path) -> None:
+    """Delete them all. Other files in the folder stay."""
+    with _opened(folder) as index:
+        names, unfinished = list(index.uses()), index.unfinished()
+        alive = living_runs(folder) if folder.is_dir() else set()
+        for name in (*names, *(name for name, run in unfinished if run not in alive)):
+            delete_file(folder, name)
+            index.remove(name)
+    click.echo(f"Deleted {_count(len(names))} from {folder}")
+
+
+def _count(number: int) -> str:
+    return f"{number} snapshot{'' if number == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[Index]:
+    path = folder / FILE_NAME
+    if not folder.is_dir() and folder != default_slot_dir():
+        raise click.BadParameter(f"there is no folder {folder}", param_hint="--slot-dir")
+    try:
+        with contextlib.closing(Index(path if path.exists() else None)) as index:
+            yield index
+    except (OSError, sqlite3.Error, NewerFormat) as error:
+        raise click.ClickException(f"cannot use {path}: {error}") from None

@@ -1,0 +1,65 @@
+"""llama-server's own metrics, for the proxy's `/metrics`. The server judges each scraper's key itself."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Mapping
+
+import orjson
+from yarl import URL
+
+from proxy.headers import key_digest
+from proxy.llama.client import Refused, Unreachable
+from proxy.upstream.upstream import Upstream
+
+_PATIENCE_S = 2.0  # older builds answer only between two batches
+_MAX_KEPT = 256
+_LINE = re.compile(r"(?P<comment># \w+ )?(?P<name>llamacpp:\w+)(?:\{(?P<labels>.*)\})?(?P<rest> .*)")
+
+
+class ServerMetrics:
+    def __init__(self, upstreams: list[Upstream]) -> None:
+        self._upstreams = upstreams
+        self._last: dict[tuple[int, str | None, str], str] = {}  # by upstream, model and key
+
+    async def read(self, credentials: Mapping[str, str], model: str | None) -> tuple[str, Refused | None]:
+        """The text, and a server's refusal of the key, if any."""
+        sources: list[tuple[Upstream, str | None, dict[str, str]]] = []
+        for upstream in self._upstreams:
+            labels = {"upstream": upstream.url} if len(self._upstreams) > 1 else {}
+            if not upstream.is_router or model:
+                sources.append((upstream, upstream.model_id(model or ""), labels))
+            else:
+                sources += [(upstream, name, labels | {"model": name}) for name in upstream.loaded_models]
+        answers = await asyncio.gather(*(self._ask(upstream, name, credentials) for upstream, name, _ in sources))
+        families: dict[str, dict[str, None]] = {}
+        for (_, _, labels), text in zip(sources, answers, strict=True):
+            own = [f"{name}={orjson.dumps(value).decode()}" for name, value in labels.items()]
+            for line in filter(None, map(_LINE.fullmatch, text.splitlines() if isinstance(text, str) else ())):
+                pairs = ",".join(filter(None, (*own, line["labels"])))
+                shown = line[0] if line["comment"] or not pairs else f"{line['name']}{{{pairs}}}{line['rest']}"
+                families.setdefault(line["name"], {})[f"{shown}\n"] = None
+        refusal = next((answer for answer in answers if isinstance(answer, Refused)), None)
+        return "".join(line for lines in families.values() for line in lines), refusal
+
+    async def _ask(self, upstream: Upstream, model: str | None, credentials: Mapping[str, str]) -> str | Refused:
+        """A server that sleeps or is slow is shown as this key last saw it."""
+        key = upstream.index, model, key_digest(credentials)
+        if not upstream.is_asleep(model):
+            target = str(URL("/metrics").with_query({"model": model, "autoload": "false"} if model else {}))
+            with contextlib.suppress(TimeoutError):
+                try:
+                    async with (
+                        asyncio.timeout(_PATIENCE_S),
+                        upstream.llama.open("GET", target, credentials, None) as reply,
+                    ):
+                        body = await reply.read()
+                except Unreachable:
+                    return ""
+                self._last.pop(key, None)
+                if reply.status != 200:
+                    return Refused(reply.status, body, reply.headers) if reply.status in (401, 403) else ""
+                self._last[key] = body.decode(errors="replace")
+                if len(self._last) > _MAX_KEPT:
+                    del self._last[next(iter(self._last))]
+        return self._last.get(key, "")

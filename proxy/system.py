@@ -1,0 +1,109 @@
+"""All that differs between Linux, macOS and Windows."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+_WANTED_FILES = 10240  # each stream takes two sockets, and macOS allows 256 by default
+
+if sys.platform == "win32":
+    import ctypes
+
+    # Ctrl-C must reach only the proxy, which still has slots to save.
+    OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    SYNC_MODE = "r+b"  # only a file that is open for writing can be flushed
+    _kernel = ctypes.WinDLL("kernel32")
+    _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = ctypes.c_void_p
+
+    def run(main: Coroutine[Any, Any, None]) -> None:
+        asyncio.run(main)
+
+    def on_stop_signals(handler: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(handler))
+
+    def raise_open_file_limit() -> int:
+        return _WANTED_FILES
+
+    def user_cache() -> Path:
+        return Path(os.environ["LOCALAPPDATA"])
+
+    def config_folders() -> list[Path]:
+        return [Path(os.environ[name]) for name in ("PROGRAMDATA", "APPDATA") if name in os.environ]
+
+    class ProcessGroup:
+        """A job object, whose processes end when its last handle is closed."""
+
+        def __init__(self, pid: int) -> None:
+            self._pid, self._job = pid, ctypes.c_void_p(_kernel.CreateJobObjectW(None, None))
+            limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+            limits[4] = 0x2000  # JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+            _kernel.SetInformationJobObject(self._job, 9, limits, ctypes.sizeof(limits))
+            process = ctypes.c_void_p(_kernel.OpenProcess(0x0101, False, pid))  # to set quotas, and to terminate
+            _kernel.AssignProcessToJobObject(self._job, process)
+            _kernel.CloseHandle(process)
+
+        def ask_to_end(self) -> None:
+            with contextlib.suppress(OSError):
+                os.kill(self._pid, signal.CTRL_BREAK_EVENT)
+
+        def kill(self) -> None:
+            _kernel.TerminateJobObject(self._job, 1)
+
+else:
+    import resource
+
+    import uvloop
+
+    OWN_GROUP: dict[str, Any] = {"start_new_session": True}
+    SYNC_MODE = "rb"
+
+    def run(main: Coroutine[Any, Any, None]) -> None:
+        uvloop.run(main)
+
+    def on_stop_signals(handler: Callable[[], None]) -> None:
+        is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)):
+            asyncio.get_running_loop().add_signal_handler(number, handler)
+
+    def raise_open_file_limit() -> int:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+    def user_cache() -> Path:
+        return Path.home() / ".cache"
+
+    def config_folders() -> list[Path]:
+        return [Path("/etc"), Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")]
+
+    class ProcessGroup:
+        """A shell watches a pipe from the proxy, and kills the group when that closes, even after a SIGKILL."""
+
+        def __init__(self, pid: int) -> None:
+            self._pid, (watched, held) = pid, os.pipe()
+            self._pipe = os.fdopen(held, "wb")
+            script = f"exec 3<&0; (read _ <&3; kill -KILL -{pid}) >/dev/null 2>&1 &"
+            subprocess.run(["/bin/sh", "-c", script], stdin=watched, start_new_session=True, check=False)
+            os.close(watched)
+
+        def ask_to_end(self) -> None:
+            self._send(signal.SIGTERM)
+
+        def kill(self) -> None:
+            self._send(signal.SIGKILL)
+            self._pipe.close()
+
+        def _send(self, number: int) -> None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if not self._pipe.closed:
+                    os.killpg(self._pid, number)
