@@ -72,10 +72,9 @@ class Engine:
         ]
 
     def totals(self, now: float) -> Totals:
-        catalog = self._catalog
-        return Totals(
-            len(self._conversations), len(catalog.snapshots), catalog.used_bytes, catalog.budget.spent_bytes(now)
-        )
+        catalog, saved = self._catalog, dict(self._endings.saved)
+        written_bytes = catalog.budget.spent_bytes(now)
+        return Totals(len(self._conversations), len(catalog.snapshots), catalog.used_bytes, written_bytes, saved)
 
     # Each handler returns the runners that the event may have set going.
 
@@ -146,8 +145,12 @@ class Engine:
         if conversation is not None and request.fingerprint is not None:
             job.prompt, own = Prompt(request.fingerprint, request.source), server.slot_of(conversation)
             job.previous = own.cache.prompt if own else None
+            is_guess = (forecast := server.forecasts.pending.get(conversation)) and forecast.prompt is job.previous
+            if is_guess or (job.previous is None and (not job.extends or job.change.may_drop_thoughts)):
+                job.previous = self._endings.last_prompts.get(conversation)
             lora_changed = own is not None and own.cache.scope not in (None, job.scope)
-            job.before = Before(conversation.prompt_tokens, conversation.server not in (None, server.id), lora_changed)
+            has_restarted = conversation.server not in (None, server.id)
+            job.before = Before(conversation.prompt_tokens, has_restarted, lora_changed, conversation.open_miss)
         if request.generates:
             server.observe_lora(job.scope.lora)
         server.upstream, server.has_served = job.upstream, server.has_served or request.generates

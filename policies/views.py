@@ -34,6 +34,7 @@ class Cause(StrEnum):
     TOOLS_REORDERED = "tools-reordered"
     MESSAGE_EDITED = "message-edited"
     THOUGHTS_DROPPED = "thoughts-dropped"
+    HISTORY_REWRITTEN = "history-rewritten"
     NO_CHECKPOINT = "no-checkpoint"
     RESTORE_FAILED = "restore-failed"
     SERVER_RESTARTED = "server-restarted"
@@ -48,6 +49,17 @@ class Feature(StrEnum):
     COALESCING = "coalescing"
     WORK_AHEAD = "work-ahead"
     ALL = "all"
+
+
+class Source(StrEnum):
+    """Of the waiting that was spared. The last is negative."""
+
+    KEPT_SLOTS = "kept-slots"
+    SHARED_PREFIXES = "shared-prefixes"
+    RESTARTS = "restarts"
+    WORK_AHEAD = "work-ahead"
+    COALESCING = "coalescing"
+    OWN_COSTS = "own-costs"
 
 
 class Activity(StrEnum):
@@ -103,9 +115,15 @@ class Loss:
 class Miss:
     cause: Cause
     message: int | None
-    at_token: int
+    at_token: int | None
     tokens: int
     seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    tokens: int = 0
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +140,7 @@ class JobView:
     slot: int | None = None
     reason: Reason | None = None
     is_queued: bool = False
+    is_resumed: bool = False  # its conversation is new to this run, and its history was found
     is_unassigned: bool = False  # the server has picked its slot, and no poll has shown which
     is_exposed: bool = False  # another request's NaN could reach it
     steps: tuple[str, ...] = ()
@@ -190,3 +209,4 @@ class Totals:
     snapshots: int
     snapshot_bytes: int
     written_bytes: int  # in the last 24 hours
+    saved: dict[Source, Saved]

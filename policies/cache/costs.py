@@ -52,6 +52,7 @@ class Costs:
     seconds_per_prompt_token: float | None = None
     reply_tokens: float | None = None
     turn_seconds: float | None = None
+    step_seconds: float | None = None  # for one token of a reply
     _short_prefill: tuple[int, float] = (0, 0.0)  # its tokens and its seconds
 
     @property
@@ -85,9 +86,11 @@ class Costs:
         if tokens in _SHORT_PREFILL_TOKENS and is_cheaper:
             self._short_prefill = tokens, seconds
 
-    def observe_turn(self, reply_tokens: int, seconds: float) -> None:
+    def observe_turn(self, reply_tokens: int, prefill_s: float, reply_s: float) -> None:
+        if reply_tokens > 1:
+            self.step_seconds = _blend(self.step_seconds, reply_s / (reply_tokens - 1))
         self.reply_tokens = _blend(self.reply_tokens, reply_tokens)
-        self.turn_seconds = _blend(self.turn_seconds, seconds)
+        self.turn_seconds = _blend(self.turn_seconds, prefill_s + reply_s)
 
     def prefill_seconds(self, tokens: int) -> float:
         return tokens * (self.seconds_per_prompt_token or 0.001)

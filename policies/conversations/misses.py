@@ -1,11 +1,12 @@
 """Why a request prefilled tokens that an earlier one had already prefilled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from policies.conversations.registry import Change, ChangeKind
 from policies.views import Cause, Miss
 
 _SLACK_TOKENS = 16  # a checkpoint's distance, and thinking tags that history lacks
+_SMALL_ROLLBACK_TOKENS = 64
 _BY_CHANGE = {
     ChangeKind.SYSTEM: Cause.SYSTEM_CHANGED,
     ChangeKind.TOOLS: Cause.TOOLS_CHANGED,
@@ -21,6 +22,7 @@ class Before:
     prompt_tokens: int = 0  # of its previous request
     server_restarted: bool = False
     lora_changed: bool = False
+    open_miss: Miss | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,31 +35,48 @@ class Circumstances:
     divergence: int | None  # where the two prompts part, if both were rendered
     kept_slot: bool
     restore_failed: bool
+    history_tokens: int = 0  # of its prompt, up to its last reply
+
+
+def is_resumed(c: Circumstances) -> bool:
+    return _is_new(c) and 0 < c.history_tokens <= c.reused_tokens + _SMALL_ROLLBACK_TOKENS and c.reused_tokens > 0
 
 
 def explain(c: Circumstances) -> Miss | None:
-    is_new = c.change.kind is ChangeKind.NEW or not c.before.prompt_tokens
-    lost = (c.prompt_tokens if is_new else min(c.before.prompt_tokens, c.prompt_tokens)) - c.reused_tokens
-    if lost <= _SLACK_TOKENS:
+    lost = (c.prompt_tokens if _is_new(c) else min(c.before.prompt_tokens, c.prompt_tokens)) - c.reused_tokens
+    if lost <= (_SMALL_ROLLBACK_TOKENS if c.change.kind is ChangeKind.EXTENDED else _SLACK_TOKENS) or is_resumed(c):
         return None
-    cause = _cause(c, is_new)
-    message = c.change.message if cause is Cause.THOUGHTS_DROPPED or cause in _BY_CHANGE.values() else None
-    at_token = c.divergence if c.divergence is not None else c.reused_tokens
-    return Miss(cause, message, at_token, lost, c.prefill_seconds * lost / (c.prompt_tokens - c.reused_tokens))
+    seconds = c.prefill_seconds * lost / (c.prompt_tokens - c.reused_tokens)
+    if c.before.open_miss is not None and c.change.kind is ChangeKind.EXTENDED and not c.restore_failed:
+        return replace(c.before.open_miss, tokens=lost, seconds=seconds)
+    cause = _cause(c)
+    if cause in (Cause.THOUGHTS_DROPPED, Cause.HISTORY_REWRITTEN, *_BY_CHANGE.values()):
+        at_token = c.reused_tokens if c.divergence is None and c.kept_slot and c.reused_tokens else c.divergence
+        return Miss(cause, c.change.message, at_token, lost, seconds)
+    return Miss(cause, None, c.reused_tokens if c.divergence is None else c.divergence, lost, seconds)
 
 
-def _cause(c: Circumstances, is_new: bool) -> Cause:
+def _is_new(c: Circumstances) -> bool:
+    return c.change.kind is ChangeKind.NEW or not c.before.prompt_tokens
+
+
+def _cause(c: Circumstances) -> Cause:
     if c.restore_failed:
         return Cause.RESTORE_FAILED
-    if is_new:
+    if _is_new(c):
         return Cause.NEW_CONVERSATION
     if c.change.kind in _BY_CHANGE:
         return _BY_CHANGE[c.change.kind]
     if c.before.lora_changed:
         return Cause.LORA_CHANGED
+    drops_thoughts = c.change.may_drop_thoughts and c.change.has_thoughts
+    if c.divergence is None:
+        is_rewritten = drops_thoughts and c.kept_slot
+    else:  # by which of the two has cost more
+        rewritten = c.before.prompt_tokens - c.divergence
+        is_rewritten = rewritten > _SLACK_TOKENS and (c.kept_slot or rewritten > c.divergence - c.reused_tokens)
+    if is_rewritten:
+        return Cause.THOUGHTS_DROPPED if drops_thoughts else Cause.HISTORY_REWRITTEN
     if c.before.server_restarted:
         return Cause.SERVER_RESTARTED
-    diverges_early = c.divergence is None or c.divergence < c.before.prompt_tokens - _SLACK_TOKENS
-    if c.change.may_drop_thoughts and diverges_early and (c.kept_slot or c.reused_tokens * 2 > (c.divergence or 0) > 0):
-        return Cause.THOUGHTS_DROPPED
     return Cause.NO_CHECKPOINT if c.kept_slot else Cause.EVICTED

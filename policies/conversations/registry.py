@@ -9,7 +9,7 @@ from enum import StrEnum
 from policies.prompts.fingerprint import Fingerprint
 from policies.prompts.profiles import Hints
 from policies.prompts.tokens import common_prefix
-from policies.views import Role
+from policies.views import Miss, Role
 
 _MAX_CANDIDATES = 64  # conversations compared per index key, newest first
 _LIVE_S = 600
@@ -34,6 +34,7 @@ class Change:
     new_messages: int = 0
     new_chars: int = 0
     may_drop_thoughts: bool = False  # a user message follows replies that followed the previous one
+    has_thoughts: bool = False  # those replies have some
     keeps_later_messages: bool = False  # what `--cache-reuse` would shift
 
 
@@ -49,6 +50,8 @@ class Conversation:
     sent: Fingerprint | None = None  # of its last request that reached the server
     branch: Fingerprint | None = None  # what the last edit discarded
     turns: int = 0
+    edits: int = 0
+    open_miss: Miss | None = None  # of a request that was cancelled before it had paid for it
     is_running: bool = False
     prompt_tokens: int = 0
     saved_tokens: int = 0  # its size when it was last saved
@@ -220,7 +223,9 @@ def _compare(old: Fingerprint, new: Fingerprint) -> Change:
         had_replies_since_user = old.last_user < len(old.messages) - 1
         drops = had_replies_since_user and new.last_user > old.last_user
         first_reply = old.system_count + old.last_user + 1 if drops else None
-        return Change(ChangeKind.EXTENDED, first_reply, added, new.chars - old.chars, drops)
+        return Change(
+            ChangeKind.EXTENDED, first_reply, added, new.chars - old.chars, drops, new.last_thought > old.last_user
+        )
     if old.system != new.system:
         kind, message = ChangeKind.SYSTEM, 0
     elif old.tools != new.tools:

@@ -53,7 +53,7 @@ def observe_answer(answer: Answered, attempt: Attempt, server: Server) -> None:
     judge_restore(attempt, reused, server)
     costs.observe_prefill(answer.prompt_tokens - reused, answer.prefill_seconds or 0, had_company=attempt.had_company)
     if answer.reply_seconds is not None:
-        costs.observe_turn(answer.reply_tokens, (answer.prefill_seconds or 0) + answer.reply_seconds)
+        costs.observe_turn(answer.reply_tokens, answer.prefill_seconds or 0, answer.reply_seconds)
     was_warmed = attempt.has_prefilled and attempt.position >= MIN_GAIN_TOKENS and attempt.reason is not Reason.SERVER
     if was_warmed and not pool.may_be_overfull(server):
         if job.request.can_be_pinned:

@@ -29,6 +29,7 @@ class Fingerprint:
     chars: int
     preamble_chars: int
     is_raw: bool = False
+    last_thought: int = -1  # index into `messages`
 
     @property
     def preamble(self) -> tuple[int, int]:
@@ -70,7 +71,7 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
     """Raises TypeError, KeyError or AttributeError if the messages are not shaped like messages."""
     if not isinstance(chat["messages"], list):
         raise TypeError("messages must be a list")
-    hashes, roles, sizes = array("q"), [], []
+    hashes, roles, sizes, last_thought = array("q"), list[str](), [], -1
     for message in chat["messages"]:
         text = message.get("content") or ""
         extra: object = None
@@ -83,6 +84,7 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
             calls = tuple((call["function"]["name"], str(call["function"]["arguments"])) for call in tool_calls)
             size += sum(len(arguments) for _, arguments in calls)
             extra = extra, calls
+        last_thought = len(roles) if thoughts or "</think>" in text else last_thought
         roles.append(message["role"])
         sizes.append(size)
         hashes.append(hash((roles[-1], text, thoughts, extra)))
@@ -101,6 +103,7 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
         last_user=len(roles) - 1 - roles[::-1].index("user") if "user" in roles else -1,
         chars=sum(sizes) + tool_chars,
         preamble_chars=sum(sizes[:system_count]) + tool_chars,
+        last_thought=max(-1, last_thought - system_count),
     )
 
 

@@ -3,15 +3,15 @@
 import itertools
 
 from policies.cache.capabilities import advice
-from policies.calls import Answered, Prefilled, Restore
-from policies.conversations.misses import Circumstances, explain
+from policies.calls import Answered, Failure, Forward, Prefilled, Restore
+from policies.conversations.misses import Circumstances, explain, is_resumed
 from policies.conversations.registry import ChangeKind
 from policies.planning import check
 from policies.prompts.tokens import Tokens, common_prefix
 from policies.state.jobs import Attempt, Entry, Goal, Job, Phase
 from policies.state.server import Server
 from policies.state.slots import Slot
-from policies.views import Activity, JobView, Miss, Reason, ServerView, SlotState, SlotView, Traits
+from policies.views import Activity, JobView, Reason, ServerView, SlotState, SlotView, Traits
 
 _MAX_STEPS = 64
 _EXCERPT_TOKENS = 16
@@ -28,13 +28,15 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
     if attempt is not None and attempt.forwarded is not None and first_token_at is not None:
         seconds += answer.prefill_seconds or max(0.0, first_token_at - attempt.forwarded.at)
     size = answer.prompt_tokens or 0 if is_answered and answer.reused_tokens is not None else 0
-    miss = _miss(job, entries, size, prefilled, seconds) if size and job.conversation else None
+    circumstances = _circumstances(job, entries, size, prefilled, seconds)
+    miss = explain(circumstances) if circumstances else None
     return JobView(
         conversation=job.conversation.id if job.conversation else None,
         role=job.conversation.role if job.conversation and job.goal is Goal.SERVE else None,
         slot=attempt.slot.id if attempt and attempt.slot and not is_unassigned else None,
         reason=attempt.reason if attempt and job.goal is Goal.SERVE else None,
         is_queued=job.phase is Phase.QUEUED,
+        is_resumed=circumstances is not None and is_resumed(circumstances),
         is_unassigned=is_unassigned,
         is_exposed=attempt is not None and server is not None and check.is_exposed(attempt, server),
         steps=_steps(entries),
@@ -69,10 +71,18 @@ def describe_server(server: Server) -> ServerView:
         ),
         advice=advice(caps),
         slots=tuple(
-            SlotView(s.id, _state(s), s.cache.conversation.id if s.cache.conversation else None, s.cache.held_tokens)
+            SlotView(s.id, _state(s), s.cache.conversation.id if s.cache.conversation else None, _tokens(s))
             for s in server.table.slots
         ),
     )
+
+
+def _tokens(slot: Slot) -> int:
+    """Of the request that runs there, if any."""
+    attempt = slot.holder
+    if not isinstance(attempt, Attempt) or attempt.job.goal is not Goal.SERVE:
+        return slot.cache.held_tokens
+    return attempt.job.size_tokens + (attempt.forwarded.reply_tokens if attempt.forwarded else 0)
 
 
 def _state(slot: Slot) -> SlotState:
@@ -100,20 +110,25 @@ def _divergence(job: Job) -> int | None:
     return common_prefix(job.previous.tokens, job.tokens)
 
 
-def _miss(job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float) -> Miss | None:
+def _circumstances(job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float) -> Circumstances | None:
+    """Without the server's counts they go by what the first call that computes is expected to reuse."""
+    computing = (e for e in entries if isinstance(e.step.call, Forward) or getattr(e.step.call, "is_for_client", False))
+    if job.goal is not Goal.SERVE or job.conversation is None or (first := next(computing, None)) is None:
+        return None
+    if not size and (job.tokens is None or first.slot is None or first.failure is Failure.REFUSED):
+        return None
     restores = (entry for entry in entries if isinstance(entry.step.call, Restore))
-    reason = job.attempts[-1].reason
-    return explain(
-        Circumstances(
-            change=job.change,
-            before=job.before,
-            prompt_tokens=size,
-            reused_tokens=max(0, size - prefilled),
-            prefill_seconds=seconds,
-            divergence=_divergence(job),
-            kept_slot=job.previous is not None and reason in (Reason.WARM, Reason.SERVER, Reason.CLIENT),
-            restore_failed=any(entry.failure or entry.was_useless for entry in restores),
-        )
+    attempt, has_history = job.attempts[-1], job.prompt is not None and job.prompt.fingerprint.has_history
+    return Circumstances(
+        change=job.change,
+        before=job.before,
+        prompt_tokens=size or job.size_tokens,
+        reused_tokens=max(0, size - prefilled) if size else first.position,
+        prefill_seconds=seconds,
+        divergence=_divergence(job),
+        kept_slot=attempt.own_slot is not None and attempt.reason in (Reason.WARM, Reason.SERVER, Reason.CLIENT),
+        restore_failed=any(entry.failure or entry.was_useless for entry in restores),
+        history_tokens=job.cut_points.last_reply if job.cut_points and has_history else 0,
     )
 
 

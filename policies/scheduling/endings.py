@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass
 
+from policies.cache.slot_cache import Prompt
 from policies.calls import Answered
 from policies.commands import ClearRun, Command, Finish, Tally
-from policies.conversations.registry import ChangeKind, Conversations
+from policies.conversations.registry import ChangeKind, Conversation, Conversations
 from policies.prompts.tokens import common_prefix
+from policies.scheduling import savings
 from policies.scheduling.describing import describe_job
 from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.server import Server
-from policies.views import Activity, Feature, Loss, LossKind, Role, Verdict
+from policies.views import Activity, Feature, Loss, LossKind, Role, Saved, Source, Verdict
 
 _MIN_TASK_CHARS = 16
+_KEPT_PROMPTS = 16
 # How often a request is tried again after each verdict, and the cause in the metrics.
 _RETRIES = {
     Verdict.FALSE_ALARM: (1, "false_alarm"),
@@ -34,6 +37,8 @@ class Limits:
 class Endings:
     def __init__(self, limits: Limits, jobs: dict[int, Job], conversations: Conversations, out: list[Command]) -> None:
         self.limits, self._jobs, self._conversations, self._out = limits, jobs, conversations, out
+        self.last_prompts: dict[Conversation, Prompt] = {}  # to tell where the next one parts, oldest first
+        self.saved = dict.fromkeys(Source, Saved())
 
     def note_reply(self, attempt: Attempt, server: Server) -> None:
         """At once, since the conversation's next request can come before a poll has found this one's slot."""
@@ -50,6 +55,14 @@ class Endings:
         server.ram.take(job.conversation)
         if job.conversation.role is not Role.SIDE:
             _forecast(attempt, answer, server)
+        self.last_prompts.pop(job.conversation, None)
+        self.last_prompts[job.conversation] = job.prompt
+        if len(self.last_prompts) > _KEPT_PROMPTS:
+            del self.last_prompts[next(iter(self.last_prompts))]
+        for source, more in savings.account(attempt, answer, server).items():
+            self.saved[source] = Saved(
+                self.saved[source].tokens + more.tokens, self.saved[source].seconds + more.seconds
+            )
 
     def conclude(self, job: Job, verdict: Verdict, loss: Loss | None, server: Server | None, now: float = 0.0) -> None:
         now = server.now if server else now
@@ -101,6 +114,7 @@ class Endings:
         if conversation is None or job.goal is not Goal.SERVE:
             return
         conversation.is_running, conversation.seen_at = False, now
+        conversation.open_miss = view.miss or conversation.open_miss if view.first_token_at is None else None
         if verdict is Verdict.DONE and (answer := job.attempts[-1].answer) is not None:
             conversation.turns += 1
             conversation.gave_nan, conversation.server = False, job.server

@@ -11,7 +11,7 @@ from policies.commands import Cancel, CloseServer, Count, Render, Send, ServerRe
 from policies.events import CallProgressed, Request
 from policies.planning import ahead, calibrate, check, inference, learning, persist, recover, rendering, serve
 from policies.planning.rules import Decision, RenderFirst, Rule, Wait, decide
-from policies.scheduling import exclusion, polling, precedence, sending
+from policies.scheduling import exclusion, polling, precedence, savings, sending
 from policies.scheduling.dispatch import Dispatcher
 from policies.scheduling.endings import Endings
 from policies.scheduling.idle import IdleWork
@@ -317,6 +317,7 @@ class Runner:
                 continue
             if job.conversation is not None and job.tokens is not None and job.cut_points is not None:
                 job.conversation.has_long_tail = job.cut_points.has_long_tail(len(job.tokens))
+            savings.begin(job, server)
             server.rendering.remove(job)
             job.enter(Phase.QUEUED)
             later = (i for i, other in enumerate(server.queue) if other.id > job.id and not other.attempts)

@@ -23,7 +23,7 @@ def call_state(step: Step, attempt: Attempt, server: Server) -> CallState:
 def open_entry(step: Step, attempt: Attempt, server: Server) -> Entry:
     """Its result is set already if the call cannot be made."""
     assert attempt.call is not None
-    entry = Entry(step, server.now, server.table.tick, attempt.slot if attempt.call.pins else None)
+    entry = Entry(step, server.now, server.table.tick, attempt.slot if attempt.call.pins else None, attempt.position)
     call = _finalised(step.call, entry, attempt, server)
     if isinstance(call, Failed):
         entry.result = call

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
+from policies.cache.alone import Turn
 from policies.cache.slot_cache import Persisted, Prompt, Scope, SlotCache
 from policies.calls import Answered, Call, Checked, Failed, Failure, Forward, Prefill, Prefilled, Result
 from policies.conversations.misses import Before
@@ -69,6 +70,7 @@ class Entry:
     at: float
     tick: int  # of the slot table
     slot: Slot | None  # None without a pin
+    position: int = 0  # what it was expected to reuse
     result: Result | None = None  # None while it runs
     is_trusted: bool = False  # it could reuse only state that is known to be right
     prefilled_tokens: int = 0
@@ -100,12 +102,14 @@ class Job:
     spans: list[Span] = field(default_factory=list)
     # To serve:
     arrived_at: float = 0.0
+    alone: Turn | None = None  # the same request at the server alone
+    came_alone: bool = False
     ahead_tokens: tuple[int, int] = (0, 0)  # prefilled before it came: those used, and those wasted
     conversation: Conversation | None = None
     change: Change = field(default_factory=lambda: Change(ChangeKind.NEW))
     prompt: Prompt | None = None
     before: Before = field(default_factory=Before)
-    previous: Prompt | None = None  # what its conversation's slot held when it arrived
+    previous: Prompt | None = None  # its conversation's last, where that is still known
     counted_tokens: int | None = None  # 0 while it is counted, and if it cannot be
     upstream: int | None = None
     candidates: int = 1  # upstreams that could take it

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from policies.cache import trust
+from policies.cache.alone import ServerAlone
 from policies.cache.capabilities import Capabilities
 from policies.cache.catalog import Catalog, Match, SaveLocation
 from policies.cache.costs import MIN_GAIN_TOKENS, Costs
@@ -43,7 +44,7 @@ class Server:
         self.rendering: list[Job] = []
         self.queue: list[Job] = []
         self.ram = RamCache(self.caps, catalog.tree)
-        self.forecasts = Forecasts()
+        self.forecasts, self.alone = Forecasts(), ServerAlone(self.caps)
         self.upstream: int | None = None  # known from its first request on
         self.served_at = now  # when its last request ended
         self.has_served = self.is_parting = False
@@ -90,6 +91,9 @@ class Server:
 
     def dismiss(self, job: Job) -> None:
         del self.jobs[job]
+        if job.alone is not None:
+            self.alone.leave(job.alone)
+            job.alone = None
         self.served_at = self.now if job.goal is Goal.SERVE else self.served_at
         for waiting in (self.rendering, self.queue):
             if job.current is None and job in waiting:
@@ -114,6 +118,10 @@ class Server:
 
     def slot_of(self, conversation: Conversation | None) -> Slot | None:
         return self._seats.get(conversation) if conversation else None
+
+    def known_tokens_of(self, conversation: Conversation) -> "Tokens | None":
+        cache = slot.cache if (slot := self.slot_of(conversation)) else self.ram.entries.get(conversation)
+        return cache.known_tokens if cache else None
 
     def key(self, scope: Scope) -> str:
         """In the prefix tree, and in a snapshot's record."""

@@ -30,7 +30,7 @@ _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 @click.option("--last", type=click.IntRange(min=1), default=10, metavar="N", help="Requests and conversations to list.")
 @click.option("--json", "as_json", is_flag=True, help="Print all of /usher/status.")
 def status(url: str, api_key: str | None, last: int, as_json: bool) -> None:
-    """Show a running proxy's slots, conversations and recent requests."""
+    """Show what a running proxy has saved you, and its slots and requests."""
     api_key = api_key and api_key.strip()
     if api_key and not api_key.isprintable():
         raise click.BadParameter("it holds a control character", param_hint="--api-key")
@@ -61,7 +61,9 @@ async def _fetch(url: str, api_key: str | None) -> Json:
         raise click.ClickException(f"{url} did not answer within {_TIMEOUT_S} s.") from None
     except aiohttp.ClientError as error:
         why = "connection refused" if getattr(error, "errno", 0) == errno.ECONNREFUSED else _printable(str(error))
-        raise click.ClickException(f"cannot reach {url} ({why}). Start `usher serve`, or give its --url.") from None
+        raise click.ClickException(f"cannot reach {url} ({why}). Start the proxy, or give its --url.") from None
+    if reply.status == 401 and api_key and state.get("unchecked"):
+        raise click.ClickException(f"the server is {_printable(state['unchecked'])}, so it cannot check the key yet.")
     if reply.status == 401:
         why = "did not accept the key" if api_key else "needs the server's key. Give it with --api-key or USHER_API_KEY"
         raise click.ClickException(f"{url} {why}.")
@@ -83,40 +85,57 @@ def _printable(value: Any) -> Any:
 
 
 def _describe(state: Json, last: int) -> Iterator[RenderableType]:
-    requests = sorted(state["requests"], key=lambda request: -request["id"])
+    requests = sorted(state["requests"], key=lambda request: (request["result"] is not None, -request["id"]))
     yield Text.assemble(("llama-usher ", "bold"), state["version"])
-    yield _summary(requests, state["snapshots"])
+    if state["draining"]:
+        yield Text("Stopping: it takes no new requests.", "yellow")
+    yield _summary(requests, state["snapshots"], state["saved"])
     for upstream in state["upstreams"]:
-        health = (upstream["problem"] or "ready", "green" if upstream["ready"] else "red")
+        why = upstream["problem"] or upstream["why_relaying"]
+        health = (
+            upstream["state"] + (f": {why}" if why else ""),
+            "green" if upstream["state"] == "ready" else "yellow",
+        )
         yield Text.assemble("\n", (upstream["url"], "bold"), "  ", health)
         for model in upstream["models"]:
             yield from (Padding.indent(part, 2) for part in _model(model))
     if state["conversations"]:
         yield ""
-        yield _conversations(state["conversations"], last)
+        yield _conversations(state["conversations"], last, state["now"])
     yield Text("\nRecent requests" if requests else "\nNo requests yet.", "bold")
     for request in requests[:last]:
         yield _headline(request)
         yield from (Padding.indent(line, 10) for line in _details(request))
 
 
-def _summary(requests: list[Json], snapshots: Json) -> Table:
+def _summary(requests: list[Json], snapshots: Json, saved: Json) -> Table:
     reused = sum(request["reused_tokens"] for request in requests)
     prompted = sum(request["prompt_tokens"] for request in requests)
     misses = [miss for r in requests if (miss := r["miss"]) and miss["cause"] != "new-conversation"]
     lost_s, lost_tokens = (sum(miss[field] for miss in misses) for field in ("seconds", "tokens"))
     table = Table.grid(Column(style="dim"), Column(), padding=(0, 2))
-    table.add_row("Prompt reuse", f"{_share(reused, prompted)} in the last {len(requests)} requests")
+    since = time.strftime("%d %b %H:%M", time.localtime(saved["since"]))
+    gain = "nothing" if saved["is_nil"] else f"about {_seconds(saved['seconds'])} and {saved['tokens']:,} tokens"
+    table.add_row("Waiting spared", Text(f"{gain} since {since}, against the server alone", "bold"))
+    for source, part in saved["sources"].items():
+        if part["tokens"] or abs(part["seconds"]) >= 0.05:
+            table.add_row(f"  {source}", f"{part['seconds']:.1f} s, {part['tokens']:,} tokens")
+    table.add_row(
+        "Prompt reuse", f"{_share(reused, prompted)} in the last {len(requests)} requests, the server's own included"
+    )
     table.add_row("First token", _spread([r["first_token_s"] for r in requests if r["first_token_s"] is not None]))
     table.add_row("Queue wait", _spread([request["queue_s"] for request in requests if request["spans"]]))
     table.add_row("Prefill repeated", f"{lost_tokens:,} tokens, {_seconds(lost_s)}")
     used = f"{_size(snapshots['bytes'])} of {_size(snapshots['limit_bytes'])}"
-    table.add_row("Snapshots", f"{snapshots['count']}, {used}{'' if snapshots['persistent'] else ', this run only'}")
+    where = f"in {snapshots['folder']}" if snapshots["persistent"] else "for this run only"
+    table.add_row("Snapshots", f"{snapshots['count']}, {used}, {where}")
     return table
 
 
 def _model(model: Json) -> Iterator[RenderableType]:
-    snapshots = "on" if model["traits"]["snapshots"] else "off"
+    snapshots = (
+        "on" if model["traits"]["snapshots"] else f"off ({model['traits']['why_no_snapshots'] or 'not tested yet'})"
+    )
     facts = f"{model['context_tokens']:,} tokens of context, snapshots {snapshots}, {model['queued']} waiting"
     yield f"{model['name'] or 'llama-server'}: {facts}"
     table = Table.grid(Column(), Column(), Column(), Column(justify="right"), padding=(0, 2))
@@ -127,7 +146,7 @@ def _model(model: Json) -> Iterator[RenderableType]:
         yield Text.assemble("Try ", (advice["flags"], "bold yellow"), f": {advice['why']}")
 
 
-def _conversations(newest_first: list[Json], last: int) -> Tree:
+def _conversations(newest_first: list[Json], last: int, now: float) -> Tree:
     """The latest ones, and the parents that they hang from."""
     known = {conversation["id"]: conversation for conversation in newest_first}
     root, nodes = Tree(Text("Conversations", "bold"), guide_style="dim"), dict[int, Tree]()
@@ -136,7 +155,9 @@ def _conversations(newest_first: list[Json], last: int) -> Tree:
         if each["id"] not in nodes:
             parent = node_of(known[each["parent"]]) if each["parent"] in known else root
             facts = f" {each['role']}, turns {each['turns']}, {each['prompt_tokens']:,} tokens"
-            running = (" running" if each["running"] else "", "green")
+            facts += f", {each['client'] or 'unknown client'}, {_seconds(now - each['seen_at'])} ago"
+            facts += f': "{each["first_words"]}"' if each["first_words"] else ""
+            running = (" queued" if each["queued"] else " running" if each["running"] else "", "green")
             nodes[each["id"]] = parent.add(Text.assemble(_name(each["id"]), facts, running))
         return nodes[each["id"]]
 
@@ -146,8 +167,9 @@ def _conversations(newest_first: list[Json], last: int) -> Tree:
 
 
 def _headline(request: Json) -> Text:
-    result = request["result"] or "running"
-    facts = [request["role"] or request["route"]]
+    is_queued = request["spans"] and request["spans"][-1]["phase"] == "queue"
+    result = request["result"] or ("queued" if is_queued else "running")
+    facts = [request["role"] or request["route"], *["resumed"] * request["resumed"]]
     if request["reason"]:
         facts.append(f"slot {'unknown' if request['slot'] is None else request['slot']} ({request['reason']})")
     if request["prompt_tokens"]:
@@ -156,7 +178,7 @@ def _headline(request: Json) -> Text:
         (time.strftime("%H:%M:%S  ", time.localtime(request["started_at"])), "dim"),
         _name(request["conversation"]),
         f" {', '.join(facts)}, ",
-        (result, "green" if result in ("answered", "relayed", "running") else "red"),
+        (result, "green" if result in ("answered", "relayed", "running", "queued") else "red"),
     )
 
 
@@ -165,10 +187,15 @@ def _details(request: Json) -> Iterator[Text]:
         times = (("queue", "queue_s"), ("first token", "first_token_s"), ("total", "duration_s"))
         taken = ", ".join(f"{name} {_seconds(request[field])}" for name, field in times if request[field] is not None)
         yield Text(f"{taken}; {', '.join(request['steps']) or 'no steps'}", "dim")
+    if request["error"]:
+        yield Text(request["error"], "red")
     if miss := request["miss"]:
+        place = "" if miss["at_token"] is None else f", from token {miss['at_token']:,}"
         message = "" if miss["message"] is None else f" in message {miss['message']}"
-        cost = f": {miss['tokens']:,} tokens, {_seconds(miss['seconds'])}, from token {miss['at_token']:,}{message}"
+        cost = f": {miss['tokens']:,} tokens, {_seconds(miss['seconds'])}{place}{message}"
         yield Text.assemble((miss["cause"], "" if miss["cause"] == "new-conversation" else "yellow"), cost)
+        if miss["cause"] != "new-conversation":
+            yield Text(f"{miss['explanation']} {miss['cure']}", "dim")
         if text := miss.get("text"):
             yield Text.assemble(("was ", "dim"), text["before"], (text["was"], "red"))
             yield Text.assemble(("now ", "dim"), text["before"], (text["now"], "green"))
@@ -194,4 +221,4 @@ def _size(count: int) -> str:
 
 
 def _seconds(value: float) -> str:
-    return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s"
+    return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s" if value < 120 else f"{value / 60:.1f} min"

@@ -23,6 +23,7 @@ from proxy.http.server_metrics import ServerMetrics
 from proxy.llama import sse
 from proxy.llama.client import Refused, Unreachable
 from proxy.telemetry import metrics
+from proxy.telemetry.logs import warn_once
 from proxy.telemetry.trace import Trace
 from proxy.upstream.fleet import Fleet
 
@@ -91,8 +92,10 @@ class App:
     async def _status(self, request: web.Request) -> web.Response:
         credentials = headers.credentials_of(request.headers)
         if not await self.fleet.may_see_status(credentials):
-            return _json(_UNAUTHORIZED, 401)
-        return _json(status.status(self.fleet, headers.key_digest(credentials)))
+            # Only a server that is ready can say that a key is wrong.
+            unready = (status.state_of(each, self.fleet.driver) for each in self.fleet.upstreams if not each.is_ready)
+            return _json(_UNAUTHORIZED | {"unchecked": next(unready, None)}, 401)
+        return _json(status.status(self.fleet, headers.key_digest(credentials)) | {"draining": self.is_draining})
 
     async def _to_page(self, _: web.Request) -> web.Response:
         return web.Response(status=308, headers={"Location": "usher/"})
@@ -105,7 +108,7 @@ class App:
         )
 
     async def _proxy(self, request: web.Request) -> web.StreamResponse:
-        if prefix := self._front.prefix:
+        if (prefix := self._front.prefix) and request.method != "OPTIONS":  # which the server answers on any path
             if not request.rel_url.raw_path.startswith(f"{prefix}/"):
                 return await self._not_found(request)
             request = request.clone(rel_url=URL(request.rel_url.raw_path_qs.removeprefix(prefix), encoded=True))
@@ -133,7 +136,7 @@ class App:
 
     async def _not_found(self, request: web.Request) -> web.Response:
         """Outside its prefix the server has no routes, but it checks the key first."""
-        is_open = request.path in ("/", "/health", "/v1/health") or request.method == "OPTIONS"
+        is_open = request.path in ("/", "/health", "/v1/health")
         if is_open or await self.fleet.may_see_status(headers.credentials_of(request.headers)):
             return _json(_NOT_FOUND, 404)
         return _json(_UNAUTHORIZED, 401)
@@ -151,9 +154,21 @@ class App:
             downstream.cut()
         finally:
             self.in_progress.discard(task)
+            if dialect is None and downstream.response.status == 404 and request.method == "POST":
+                self._note_wrong_url(request)
             if dialect is not None:
                 self.fleet.driver.journal.finish(trace, trace.result or "client_left")
                 trace.report()
+
+    def _note_wrong_url(self, request: web.Request) -> None:
+        """A client whose base URL is wrong would otherwise leave no trace."""
+        if not request.path.endswith(tuple(dialects.BY_PATH)):
+            return
+        trace, is_doubled = self.fleet.driver.journal.start("other"), request.path.startswith("/v1/v1/")
+        cure = "Take /v1 off the client's base URL" if is_doubled else "Check the client's base URL"
+        trace.status, trace.error = 404, f"There is no route {request.path[:80]}. {cure}: `usher connect` prints it."
+        self.fleet.driver.journal.finish(trace, "upstream_error")
+        warn_once("no such route", "", path=request.path[:80], why=cure)
 
     async def _serve(self, request: web.Request, dialect: Dialect | None, downstream: Downstream, trace: Trace) -> None:
         if self.is_draining and not request.path.startswith("/v1/stream"):
@@ -193,7 +208,7 @@ class App:
         try:
             return await serve()
         except Refused as refusal:
-            trace.status, trace.result = refusal.status, "upstream_error"
+            trace.status, trace.result, trace.error = refusal.status, "upstream_error", refusal.message
             if not downstream.is_open:
                 return await downstream.send(refusal.status, refusal.headers, refusal.body)
             body = sse.json_object(refusal.body)
@@ -207,7 +222,7 @@ class App:
             )
             failure.__traceback__ = failure.__context__ = None  # a cycle through this frame would keep the body
             metrics.errors.labels(error.code).inc()
-            trace.status, trace.result = error.status, error.code
+            trace.status, trace.result, trace.error = error.status, error.code, str(error)
             body = dialect.error_body(error)
             if not downstream.is_open:
                 return await downstream.send_json(error.status, error.headers, body)

@@ -10,7 +10,7 @@ import orjson
 from policies.calls import Answered, Failed, Prefilled
 from policies.commands import Send
 from policies.events import Request
-from policies.prompts.fingerprint import text_of
+from policies.prompts.fingerprint import Json, text_of
 from policies.prompts.profiles import profile_for, read_hints
 from policies.prompts.repetition import REPLAYED_TOKENS
 from policies.prompts.tokens import Tokens, pack
@@ -22,6 +22,7 @@ from proxy.http.incoming import Incoming
 from proxy.http.own_prefill import OwnPrefill
 from proxy.http.passthrough import relay
 from proxy.http.relay import Relay
+from proxy.http.relay_meter import RelayMeter
 from proxy.llama.client import POOL_OVERFLOW, Refused, ServerError, Unreachable
 from proxy.telemetry.logs import warn_once
 from proxy.telemetry.trace import Trace
@@ -30,6 +31,7 @@ from proxy.upstream.fleet import Fleet, RoutedClient
 from proxy.upstream.guesses import Guess
 from proxy.upstream.upstream import Upstream
 
+_FIRST_WORDS_CHARS = 60
 _OVERFLOW = orjson.dumps({"error": {"code": 500, "message": f"{POOL_OVERFLOW}.", "type": "server_error"}})
 
 
@@ -38,8 +40,10 @@ class Exchange(RoutedClient):
         super().__init__(trace, incoming.model, incoming.request.query)
         self._incoming, self._fleet, self._downstream = incoming, fleet, incoming.downstream
         self._credentials = headers.credentials_of(incoming.request.headers)
-        self._profile = profile_for(incoming.request.headers, fleet.settings.profile)
         self._chat = incoming.prompt.chat if incoming.prompt else None
+        self._profile = profile_for(
+            incoming.request.headers, fleet.settings.profile, self._chat if self._is_chat else None
+        )
         self._rendered: tuple[Connection, Tokens] | None = None
         self._relay: Relay | None = None
         self._own_prefill = OwnPrefill(incoming)
@@ -63,13 +67,18 @@ class Exchange(RoutedClient):
         return await self._fleet.serving(self.model, self._credentials)
 
     async def only_relay(self, upstream: Upstream) -> None:
-        self.trace.result = "relayed"
+        incoming, trace = self._incoming, self.trace
+        meter = RelayMeter(incoming.dialect, trace, self._fleet.driver.view(trace))
         try:
-            self.trace.status = await relay(self._incoming.request, self._incoming.body, upstream, self._downstream)
+            trace.status = await relay(incoming.request, incoming.body, upstream, self._downstream, meter.see)
+            trace.result = "relayed"
         except Unreachable as error:
             if self._downstream.has_content:
                 raise ProxyError(Code.UPSTREAM_DOWN, f"lost llama-server ({error})") from None
+            trace.is_relayed = False
             raise
+        finally:
+            meter.finish()
 
     async def forward(self, command: Send, connection: Connection) -> Answered | Failed:
         driver = self._fleet.driver
@@ -147,6 +156,8 @@ class Exchange(RoutedClient):
         needs_key = any(upstream.needs_key for upstream in upstreams)
         self.trace.owner = headers.key_digest(self._credentials) if needs_key else ""
         last = chat["messages"][-1].get("content") if chat and chat["messages"] else ""
+        if chat and self._fleet.settings.show_prompt_text:
+            self.trace.first_words = _first_words(chat)
         return Request(
             owner=self.trace.owner,
             model=self._fleet.model_key(upstreams[0], self.model),
@@ -244,3 +255,9 @@ class Exchange(RoutedClient):
                 if await self.count(connection) < connection.context_tokens:
                     return await connection.llama.cors_headers(self._incoming.request.headers.get("Origin"))
         return None
+
+
+def _first_words(chat: Json) -> str:
+    """Of the user's own text. Reminders come before it, as parts of their own."""
+    content = next((message.get("content") for message in chat["messages"] if message["role"] == "user"), "")
+    return " ".join(text_of(content[-1:] if isinstance(content, list) else content)[:400].split())[:_FIRST_WORDS_CHARS]

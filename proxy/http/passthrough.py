@@ -3,7 +3,7 @@
 import contextlib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import aiohttp
 from aiohttp import web
@@ -31,11 +31,19 @@ _SLOT_ACTION = re.compile(r"/slots/.*", re.DOTALL)
 _SLOT_ID = re.compile(r"/slots/(\d{1,6})")
 
 
-async def relay(request: web.BaseRequest, body: bytes, upstream: Upstream, downstream: Downstream) -> int:
+async def relay(
+    request: web.BaseRequest,
+    body: bytes,
+    upstream: Upstream,
+    downstream: Downstream,
+    see: Callable[..., None] | None = None,
+) -> int:
     """Returns the status. The caller ends the reply."""
     async with _opened(request, body, upstream.llama, keeps_stream=downstream.is_resumable) as response:
         await downstream.open(response.status, response.headers)
         async for chunk in response.content.iter_any():
+            if see is not None:
+                see(chunk, is_stream=response.content_type == "text/event-stream")
             await downstream.write(chunk)
         return response.status
 

@@ -2,20 +2,26 @@
 
 import itertools
 from collections import Counter
+from dataclasses import asdict
 from importlib.metadata import version
 
 from policies.prompts.fingerprint import Json
-from policies.views import ServerView, SlotState
+from policies.views import Saved, ServerView, SlotState, Source
 from proxy import clock
 from proxy.http.bodies import Budget
+from proxy.http.causes import advice_on
 from proxy.telemetry import metrics
 from proxy.telemetry.trace import Trace
 from proxy.upstream.connection import Connection
 from proxy.upstream.driver import Driver
 from proxy.upstream.fleet import Fleet
-from proxy.upstream.upstream import Upstream
+from proxy.upstream.upstream import Health, Upstream
 
 _SHOWN = 200  # conversations, and running requests
+_STUCK_S = 60
+_NIL_S = 1.0
+_ERROR_CHARS = 300
+_STARTED_AT = clock.now()
 _VERSION = version("llama-usher")
 
 
@@ -33,17 +39,24 @@ def update_gauges(fleet: Fleet, budget: Budget) -> None:
     metrics.conversations.set(totals.conversations)
     metrics.snapshots.set(totals.snapshots)
     metrics.snapshot_bytes.set(totals.snapshot_bytes)
+    for source, saved in totals.saved.items():
+        metrics.saved_tokens.labels(source).set(saved.tokens)
+        metrics.saved_seconds.labels(source).set(saved.seconds)
     metrics.buffered_bytes.set(budget.used)
 
 
 def status(fleet: Fleet, viewer: str) -> Json:
     """`viewer` stands for the key that asks: prompt text is shown only to the key that sent it."""
     driver, totals = fleet.driver, fleet.driver.totals(clock.now())
+    shows_text = fleet.settings.show_prompt_text
     driver.refresh_traces()
     traces = [*driver.journal.finished, *itertools.islice(driver.journal.running.values(), _SHOWN)]
+    for trace in driver.journal.running.values():
+        driver.journal.note_speaker(trace)
     return {
         "version": _VERSION,
         "now": clock.now(),
+        "saved": _saved(totals.saved),
         "upstreams": [_upstream(upstream, driver) for upstream in fleet.upstreams],
         "snapshots": {
             "count": totals.snapshots,
@@ -51,12 +64,48 @@ def status(fleet: Fleet, viewer: str) -> Json:
             "limit_bytes": fleet.settings.slot_dir_size,
             "written_bytes": totals.written_bytes,
             "write_budget_bytes": fleet.settings.write_budget,
+            "folder": driver.store.folder and str(driver.store.folder.absolute()),
             "persistent": driver.store.is_persistent,
         },
-        "conversations": driver.conversations(_SHOWN),
-        "requests": [_trace(trace, viewer) for trace in traces if trace.route != "chore"],
-        "chores": [_trace(trace, viewer) for trace in traces if trace.route == "chore" and trace.job.spans],
+        "conversations": _conversations(driver, viewer),
+        "requests": [_trace(trace, viewer, shows_text) for trace in traces if trace.route != "chore"],
+        "chores": [_trace(trace, viewer, shows_text) for trace in traces if trace.route == "chore" and trace.job.spans],
     }
+
+
+def state_of(upstream: Upstream, driver: Driver) -> str:
+    waits_s = (clock.now() - server.progress_at for server in _servers(upstream, driver).values() if server.is_in_use)
+    if upstream.is_silent or max(waits_s, default=0) > _STUCK_S:
+        return "stuck"
+    if not upstream.is_ready:
+        return "faulty" if upstream.health is Health.READY else upstream.health
+    if upstream.only_relays is not None:
+        return "relaying"
+    models: list[str | None] = [*upstream.loaded_models] or [None]
+    return "asleep" if all(map(upstream.is_asleep, models)) else "ready"
+
+
+def _saved(by_source: dict[Source, Saved]) -> Json:
+    seconds = sum(each.seconds for each in by_source.values())
+    return {
+        "tokens": sum(each.tokens for each in by_source.values()),
+        "seconds": round(seconds, 3),
+        "is_nil": seconds < _NIL_S,
+        "since": _STARTED_AT,
+        "sources": {str(name): Saved(each.tokens, round(each.seconds, 3)) for name, each in by_source.items()},
+    }
+
+
+def _conversations(driver: Driver, viewer: str) -> list[Json]:
+    queued = {trace.job.conversation for trace in driver.journal.running.values() if trace.job.is_queued}
+    shown = []
+    for each in driver.conversations(_SHOWN):
+        speaker = driver.journal.speakers.get(each.id)
+        words = speaker.first_words if speaker and speaker.owner in ("", viewer) else None
+        shown.append(
+            asdict(each) | {"queued": each.id in queued, "client": speaker and speaker.client, "first_words": words}
+        )
+    return shown
 
 
 def _servers(upstream: Upstream, driver: Driver) -> dict[Connection, ServerView]:
@@ -78,11 +127,23 @@ def _upstream(upstream: Upstream, driver: Driver) -> Json:
         }
         for connection, server in _servers(upstream, driver).items()
     ]
-    return {"url": upstream.url, "ready": upstream.is_ready, "problem": refusal and str(refusal), "models": models}
+    return {
+        "url": upstream.url,
+        "ready": upstream.is_ready,
+        "state": state_of(upstream, driver),
+        "problem": refusal and str(refusal),
+        "why_relaying": upstream.only_relays,
+        "models": models,
+    }
 
 
-def _trace(trace: Trace, viewer: str) -> Json:
-    shown: Json = trace.summary() | {"started_at": trace.started_at, "spans": trace.job.spans}
-    if trace.divergence_text is not None and trace.owner in ("", viewer):
-        shown["miss"]["text"] = trace.divergence_text
+def _trace(trace: Trace, viewer: str, shows_text: bool) -> Json:
+    is_own, miss = trace.owner in ("", viewer), trace.job.miss
+    may_quote_reply = trace.result == "upstream_error" and (trace.status or 0) >= 500
+    error = trace.error[:_ERROR_CHARS] if trace.error and is_own and (shows_text or not may_quote_reply) else None
+    shown: Json = trace.summary() | {"started_at": trace.started_at, "spans": trace.job.spans, "error": error}
+    if miss is not None:
+        shown["miss"] |= advice_on(miss.cause, can_keep_thoughts=trace.can_keep_thoughts)
+        if trace.divergence_text is not None and is_own:
+            shown["miss"]["text"] = trace.divergence_text
     return shown

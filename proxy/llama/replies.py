@@ -19,6 +19,7 @@ class Props(Struct):
     model_path: str | None = None
     chat_template: str | None = None
     chat_template_tool_use: str | None = None
+    chat_template_caps: dict[str, object] = {}
     build_info: str | None = None
     max_instances: int = 0  # of a router
     models_autoload: bool = True

@@ -47,6 +47,8 @@ retries = Counter("usher_retries", "Requests sent again before anything had reac
 non_finite = Counter("usher_non_finite_checks", "Probes for non-finite logits, by result.", ["result"])
 foreign_work = Counter("usher_foreign_work", "Times that a server ran work that the proxy did not send.")
 
+saved_tokens = Gauge("usher_saved_tokens", "Tokens not waited for, against the server alone. An estimate.", ["source"])
+saved_seconds = Gauge("usher_saved_seconds", "The same in seconds, net of the proxy's own time.", ["source"])
 slots = Gauge("usher_slots", "Slots, by state.", ["upstream", "state"])
 queued = Gauge("usher_queued_requests", "Requests that wait for a slot.", ["upstream"])
 upstream_up = Gauge("usher_upstream_up", "1 if the upstream can serve.", ["upstream"])

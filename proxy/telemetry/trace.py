@@ -25,6 +25,11 @@ class Trace:
     status: int | None = None
     result: str | None = None
     job: JobView = field(default_factory=JobView)  # as the engine last showed it
+    is_relayed: bool = False  # so `job` is measured, and not the engine's
+    can_keep_thoughts: bool = False  # its chat template
+    # These may quote a prompt, so they are never logged.
+    error: str | None = None
+    first_words: str | None = None
     divergence_text: dict[str, str] | None = None
 
     @property
@@ -51,6 +56,7 @@ class Trace:
             "slot": job.slot,
             "reason": job.reason,
             "steps": job.steps,
+            "resumed": job.is_resumed,
             "prompt_tokens": job.prompt_tokens,
             "reused_tokens": self.reused_tokens,
             "prefilled_tokens": job.prefilled_tokens,
@@ -72,20 +78,28 @@ class Trace:
         is_own_error = self.result not in ("answered", "relayed", "upstream_error", "client_left")
         metrics.requests.labels(route, "proxy_error" if is_own_error else self.result).inc()
         metrics.request_duration.labels(route).observe(self.ended_at - self.started_at)
-        if job.spans:
+        if job.spans and not self.is_relayed:
             metrics.queue_wait.observe(self.queue_seconds)
-        if job.first_token_at is not None:
+        if job.first_token_at is not None and self.result in ("answered", "relayed"):
             metrics.time_to_first_token.labels(route).observe(job.first_token_at - self.started_at)
             if job.reply_tokens > 1:
                 per_token_s = (self.ended_at - job.first_token_at) / (job.reply_tokens - 1)
                 metrics.time_per_output_token.labels(route).observe(per_token_s)
         if job.prompt_tokens:
             metrics.tokens_reused.inc(self.reused_tokens)
+            metrics.tokens_prefilled.inc(job.prefilled_tokens * self.is_relayed)
             metrics.prefill_time.observe(job.prefill_seconds)
-        if (miss := job.miss) is not None:
+        if (miss := job.miss) is not None and job.prompt_tokens:
             metrics.misses.labels(miss.cause).inc()
             metrics.miss_tokens.labels(miss.cause).inc(miss.tokens)
             metrics.miss_seconds.labels(miss.cause).inc(miss.seconds)
+
+
+@dataclass(frozen=True, slots=True)
+class Speaker:
+    client: str
+    owner: str
+    first_words: str | None
 
 
 class Journal:
@@ -95,6 +109,7 @@ class Journal:
         self._length = length
         self.running: dict[int, Trace] = {}
         self.finished: list[Trace] = []
+        self.speakers: dict[int, Speaker] = {}  # by conversation, oldest first
 
     def start(self, route: str) -> Trace:
         trace = Trace(route)
@@ -105,3 +120,11 @@ class Journal:
         trace.ended_at, trace.result = clock.now(), result
         self.finished.append(self.running.pop(trace.id))
         del self.finished[: -self._length]
+        self.note_speaker(trace)
+
+    def note_speaker(self, trace: Trace) -> None:
+        if (conversation := trace.job.conversation) is not None and trace.client is not None:
+            self.speakers.pop(conversation, None)
+            self.speakers[conversation] = Speaker(trace.client, trace.owner, trace.first_words)
+            if len(self.speakers) > self._length:
+                del self.speakers[next(iter(self.speakers))]

@@ -48,6 +48,7 @@ class Connection:
             context_tokens=self.context_tokens,
             ubatch=ubatch,
             probe_tokens=pack(await self.llama.tokenize(PROBE_TEXT)),
+            name=self.llama.model or Path(self.props.model_alias or self.props.model_path or "").name,
             can_save=await self.llama.can_save(),
             has_adapters=bool(self._adapters),
             has_projector=any((self.props.modalities or {}).values()),

@@ -96,12 +96,14 @@ class Driver:
         return await finish
 
     def view(self, trace: Trace) -> JobView:
-        trace.job = self._engine.job(trace.id) or trace.job
+        if not trace.is_relayed:
+            trace.job = self._engine.job(trace.id) or trace.job
         return trace.job
 
     def refresh_traces(self) -> None:
         for id, job in self._jobs.items():
-            job.trace.job = self._engine.job(id) or job.trace.job
+            if not job.trace.is_relayed:
+                job.trace.job = self._engine.job(id) or job.trace.job
 
     async def wait_until_assigned(self, trace: Trace, timeout_s: float) -> None:
         """Until a poll has shown which slot the server picked."""
@@ -213,7 +215,8 @@ class Driver:
 
     def _finish(self, command: commands.Finish) -> None:
         job = self._jobs[command.job] if command.verdict is Verdict.REROUTED else self._jobs.pop(command.job)
-        job.trace.job = command.view
+        if not job.trace.is_relayed:
+            job.trace.job = command.view
         if job.client is None:
             self.journal.finish(job.trace, "done" if command.verdict in (Verdict.DONE, Verdict.LEFT) else "failed")
         elif job.finish is not None and not job.finish.done():

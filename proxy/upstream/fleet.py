@@ -21,6 +21,8 @@ from proxy.upstream.driver import Driver
 from proxy.upstream.tokenizer import LocalTokenizer
 from proxy.upstream.upstream import Health, Upstream
 
+_RECHECK_KEY_S = 1.0
+
 
 class RoutedClient(Client):
     def __init__(self, trace: Trace, model: str, query: Mapping[str, str]) -> None:
@@ -78,6 +80,7 @@ class Fleet:
                     await client.only_relay(upstream)
                     return None
                 client.connection, trace.model = connection, connection.llama.model
+                trace.can_keep_thoughts = connection.props.chat_template_caps.get("supports_preserve_reasoning") is True
                 return await self.driver.finish_of(RequestAttached(trace.id, connection.id))
         except Unreachable as error:
             loss = Loss(LossKind.DOWN, f"lost llama-server ({error})")
@@ -141,7 +144,8 @@ class Fleet:
         for access in guarded:
             if access.is_needed:
                 with contextlib.suppress(ServerError, TimeoutError):
-                    await asyncio.wait_for(access.check(credentials), ANSWER_S)
+                    patience_s = _RECHECK_KEY_S if access.was_accepted(credentials) else ANSWER_S / 2
+                    await asyncio.wait_for(access.check(credentials), patience_s)
             if access.was_accepted(credentials):
                 return True
         return not guarded

@@ -41,6 +41,7 @@ class Upstream:
         self.access = Access(llama, settings.upstream_api_key)
         self.health, self.problem = Health.DOWN, "not reached yet"
         self.props: Props | None = None  # None for a server that is not llama-server, or that wants a key
+        self.is_silent = False  # it takes connections, and gives no answer
         self.only_relays: str | None = None  # why the proxy cannot steer it
         self._models: list[Model] = []
         self._restart: Callable[[], None] | None = None  # set for a server that the proxy started
@@ -173,7 +174,7 @@ class Upstream:
     async def connection(self, model: str, query: Mapping[str, str]) -> Connection | None:
         """None where the proxy can only relay."""
         if Feature.ALL in self._settings.without:
-            self.only_relays = "it runs --without all"
+            self.only_relays = "the proxy runs --without all"
             return None
         if self.props is None or (self.is_router and self.find_model(model) is None):
             return None
@@ -200,7 +201,7 @@ class Upstream:
             self._health_checks[model] = asyncio.create_task(self._await_health(model))
 
     async def _refresh(self) -> None:
-        before = self.health
+        before, is_silent = self.health, False
         try:
             await self.llama.while_alive(self._read_state())
             self.health = Health.READY
@@ -208,9 +209,9 @@ class Upstream:
             self.health, self.problem = Health.LOADING, str(refusal)
         except Unreachable as error:
             self.health, self.problem = Health.DOWN, str(error)
-            if isinstance(error, Silent):
+            if is_silent := isinstance(error, Silent):
                 before = Health.DOWN  # it may only be busy, so what runs there is left to the stall watch
-        self._is_doubted = False
+        self._is_doubted, self.is_silent = False, is_silent
         if self.health is not before:
             log.info("upstream", upstream=self.url, health=self.health)
             if self.health is not Health.READY and (why := self.refusal("")):

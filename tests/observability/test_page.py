@@ -26,7 +26,7 @@ def test_agent_traffic_is_drawn(rig, page, tmp_path):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(f"{proxy.url}/usher")
-    expect(page.locator("#requests")).to_contain_text(f"No requests yet. Point an agent at {proxy.url}/v1")
+    expect(page.locator("#requests")).to_contain_text(f"usher connect opencode --url {proxy.url}.")
     expect(page.locator(".lane.slot")).to_have_count(4)
 
     play_swarm(proxy)
@@ -53,6 +53,7 @@ def test_agent_traffic_is_drawn(rig, page, tmp_path):
     for each in sub_agents:
         expect(page.locator(f"li[data-id='{each['parent']}'] li[data-id='{each['id']}']")).to_be_visible()
 
+    expect(page.locator("#saved")).to_contain_text(f"{status['saved']['tokens']:,} tokens since")
     newest = page.locator("#requests tbody").first
     for text in ("system-prompt-changed", requests[-1]["reason"], " → ".join(requests[-1]["steps"])):
         expect(newest).to_contain_text(text)
@@ -69,7 +70,9 @@ def test_agent_traffic_is_drawn(rig, page, tmp_path):
     page.get_by_role("button", name="Show more").click()
     expect(page.locator("#requests tbody")).to_have_count(SWARM_REQUESTS + 2)
     page.get_by_label("Misses and errors only").check()
-    assert ids(page.locator("#requests tbody")) == {r["id"] for r in requests if r["miss"]}
+    assert ids(page.locator("#requests tbody")) == {
+        r["id"] for r in requests if r["miss"] and r["miss"]["cause"] != "new-conversation"
+    }
     page.get_by_label("Misses and errors only").uncheck()
     chosen = sub_agents[0]["id"]
     page.locator(f"[data-conversation='{chosen}']").click()
@@ -148,7 +151,7 @@ def test_several_models_and_what_is_down(rig, page, tmp_path):
         router.stop()  # given the time, so that it ends its own servers
     expect(page.locator("#health")).to_have_text("Paused")
     page.get_by_role("button", name="Pause").click()
-    expect(page.locator("#health")).to_have_text("No upstream is ready")
+    expect(page.locator("#health")).to_have_text("Server down")
 
     proxy.kill()
     expect(page.locator("#lost")).to_contain_text("Cannot reach the proxy")

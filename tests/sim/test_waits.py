@@ -8,6 +8,7 @@ import pytest
 from policies.engine import Limits
 from policies.prompts.profiles import Hints
 from policies.prompts.tokens import common_prefix
+from policies.views import Feature
 from tests.sim import arms
 from tests.sim.chat import TEMPLATES, Chat, Message, text
 from tests.sim.fronts import Ask
@@ -134,3 +135,18 @@ def test_a_stuck_server_ends_its_requests():
 )
 def test_slow_cases(machine, habits):
     assert slowdown(Setup(machine, slots=1, context=131072), habits) <= 1.02
+
+
+def test_without_pacing_a_prefill_goes_whole():
+    front = arms.usher(Setup(DENSE, context=65536), limits=Limits(without=(Feature.PACING, Feature.SNAPSHOTS)))
+    front.clock.finish(arms.asking(front, single(100, 3000)), later(front, 5, long := single(30000)))
+    assert (long.job.steps, front.view().traits.why_no_snapshots) == (("forward",), "--without snapshots")
+
+
+def test_the_tokens_that_it_says_it_saved_are_close_to_those_that_it_did(seed):
+    choose = random.Random(seed)
+    setup = Setup(choose.choice([DENSE, *MACHINES.values()]), slots=choose.choice([1, None]), context=131072)
+    habits = Habits(choose.choice(list(TEMPLATES.values())), edits=0.1, retries=0.1, titles=0.3)
+    ours, direct = (arms.work(arm(setup), habits, seed=seed) for arm in (arms.usher, arms.direct))
+    saved = sum(each.tokens for each in ours.engine.totals(ours.clock.now).saved.values())
+    assert sum(ask.waited_tokens for ask in ours.asks) + saved == pytest.approx(direct.count("prefilled"), rel=0.05)

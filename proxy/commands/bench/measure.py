@@ -79,7 +79,7 @@ def play_workload(workload: Workload, url: str, on_reply: Callable[[Reply], None
 
     async def run() -> list[Reply]:
         async with open_session() as session:
-            client = Client(Llama(session, url), on_reply)
+            client = Client(Llama(session, url), on_reply, workload.voice)
             await client.play(workload.script)
             return client.replies
 

@@ -18,6 +18,25 @@ const REASONS = {
   server: "The choice was left to llama-server",
 };
 
+const SOURCES = {
+  "work-ahead": "Work ahead",
+  "kept-slots": "Kept slots",
+  "shared-prefixes": "Shared prefixes",
+  restarts: "Restarts",
+  coalescing: "Coalescing",
+  "own-costs": "The proxy's own costs",
+};
+// An upstream's state: what the pill says, its tone, and what that means.
+const STATES = {
+  stuck: ["Server stuck", "bad", "It has stopped answering, or has made no progress for a minute."],
+  down: ["Server down", "bad"],
+  faulty: ["Server out of service", "bad"],
+  loading: ["Server loading", "warn"],
+  relaying: ["Only relaying", "warn", "Requests are relayed and measured, and nothing is sped up:"],
+  asleep: ["Model asleep", "", "The next request wakes it."],
+  ready: ["Live", "good"],
+};
+
 const $ = (id) => document.getElementById(id);
 const view = { status: null, isPaused: false, conversation: null, request: null, rows: ROWS };
 let nextPoll;
@@ -37,14 +56,20 @@ function el(selector, { css = {}, ...attributes } = {}, ...children) {
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
-/** Changes only what differs, so that focus, tooltips and selected text outlive a poll. */
+const keyOf = (node) => node.dataset?.id ?? node.dataset?.key;
+
+/** Changes only what differs, so that focus, tooltips and selected text outlive a poll. A keyed node keeps its key. */
 function patch(parent, ...children) {
   const wanted = present(children);
-  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  const keys = new Set(wanted.map(keyOf));
+  for (const old of [...parent.childNodes]) if (keyOf(old) !== undefined && !keys.has(keyOf(old))) old.remove();
+  const keyed = new Map([...parent.childNodes].map((old) => [keyOf(old), old]));
   wanted.forEach((fresh, index) => {
-    const old = parent.childNodes[index];
-    if (!old) return parent.append(fresh);
-    if (old.isEqualNode(fresh)) return;
+    const here = parent.childNodes[index] ?? null;
+    const old = keyOf(fresh) !== undefined ? keyed.get(keyOf(fresh)) : here && keyOf(here) === undefined && here;
+    if (!old) return parent.insertBefore(fresh.nodeType ? fresh : new Text(fresh), here);
+    if (old !== here) parent.insertBefore(old, here);
+    if (old.isEqualNode(fresh.nodeType ? fresh : null)) return;
     if (old.nodeName !== fresh.nodeName || !fresh.tagName) return old.replaceWith(fresh);
     for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
     for (const { name, value } of fresh.attributes) {
@@ -53,6 +78,7 @@ function patch(parent, ...children) {
     }
     patch(old, [...fresh.childNodes]);
   });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
 // Figures and words
@@ -65,12 +91,17 @@ const percentile = (values, share) => values.toSorted((a, b) => a - b)[Math.ceil
 const timeOfDay = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
 const phrase = (...parts) => present(parts).join(" · ");
 const hasFailed = (request) => ![null, "answered", "relayed"].includes(request.result);
+const isTrouble = (request) => hasFailed(request) || (request.miss && request.miss.cause !== "new-conversation");
 
 function seconds(value) {
   if (value == null) return "–";
+  if (value < 0) return `−${seconds(-value)}`;
   if (value < 1) return `${Math.round(value * 1000)} ms`;
+  if (value >= 7200) return `${(value / 3600).toFixed(1)} h`;
   return value < 120 ? `${value.toFixed(1)} s` : `${(value / 60).toFixed(1)} min`;
 }
+
+const age = (value) => (value < 120 ? `${Math.max(0, Math.floor(value))} s` : seconds(value));
 
 function bytes(value) {
   const unit = Math.min(4, Math.floor(Math.log2(value || 1) / 10));
@@ -88,17 +119,33 @@ const isChosen = (trace) => view.conversation === null || trace.conversation ===
 
 // At a glance
 
+function saved({ saved: { is_nil, since, sources, ...total } }) {
+  const period = `since ${new Date(since * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" })}`;
+  const parts = Object.keys(SOURCES).filter((name) => sources[name].tokens || Math.abs(sources[name].seconds) >= 0.05);
+  return [
+    el("div", {},
+      el(is_nil ? "p.figure.nil" : "p.figure", {}, is_nil ? "No waiting spared" : `${seconds(total.seconds)} of waiting spared`),
+      el("p.muted", {}, is_nil
+        ? `The server alone would have done as well ${period}.`
+        : `${counted(total.tokens, "token")} ${period}. An estimate, against the same server alone.`)),
+    el("dl", {}, parts.map((name) =>
+      el("div", {}, el("dt", {}, SOURCES[name]), el("dd", {}, seconds(sources[name].seconds)),
+        el("dd.muted", {}, counted(sources[name].tokens, "token"))))),
+  ];
+}
+
 function tiles({ requests, upstreams, snapshots }) {
   const measured = requests.filter((request) => request.prompt_tokens);
   const [reused, prompted] = [sum(measured, (r) => r.reused_tokens), sum(measured, (r) => r.prompt_tokens)];
   const firstTokens = requests.map((request) => request.first_token_s).filter((value) => value != null);
-  const waits = requests.filter((request) => request.spans.length).map((request) => request.queue_s);
+  const waits = requests.filter((request) => request.spans[0]?.phase === "queue").map((request) => request.queue_s);
   const queued = sum(upstreams.flatMap((upstream) => upstream.models), (model) => model.queued);
   const misses = requests.map((request) => request.miss).filter((miss) => miss && miss.cause !== "new-conversation");
   const tile = (id, name, value, note) =>
     el("div.card", { id }, el("dt", {}, name), el("dd.figure", {}, value), el("dd.muted", {}, note));
   return [
-    tile("reuse", "Prompt reuse", percent(reused, prompted), `${count(reused)} of ${counted(prompted, "token")}`),
+    tile("reuse", "Prompt reuse, the server's own included", percent(reused, prompted),
+      `${count(reused)} of ${counted(prompted, "token")}`),
     tile("first-token", "First token, median", seconds(percentile(firstTokens, 0.5)),
       `95th percentile ${seconds(percentile(firstTokens, 0.95))}`),
     tile("wait", "Queue wait, median", seconds(percentile(waits, 0.5)),
@@ -106,7 +153,7 @@ function tiles({ requests, upstreams, snapshots }) {
     tile("repeated", "Prefill repeated", seconds(sum(misses, (miss) => miss.seconds)),
       `${counted(sum(misses, (miss) => miss.tokens), "token")} in ${counted(misses.length, "request")}`),
     tile("snapshots", "Snapshots", count(snapshots.count),
-      `${bytes(snapshots.bytes)} of ${bytes(snapshots.limit_bytes)}${snapshots.persistent ? "" : ", this run only"}`),
+      `${bytes(snapshots.bytes)} of ${bytes(snapshots.limit_bytes)}${snapshots.persistent ? ` in ${snapshots.folder}` : ", this run only"}`),
   ];
 }
 
@@ -134,9 +181,11 @@ function timeline(status) {
   const traces = [...status.requests, ...status.chores];
   return status.upstreams.map((upstream) => {
     const own = (model) => traces.filter((trace) => trace.upstream === upstream.url && trace.model === model.model);
+    const [name, tone, meaning] = STATES[upstream.state];
     return el("div.upstream", {},
-      upstream.problem && el("p.problem", {}, el("b", {}, "Not ready: "), upstream.problem),
-      !upstream.problem && !upstream.models.length &&
+      upstream.state !== "ready" && el(tone === "bad" ? "p.problem" : "p.notice", {}, el("b", {}, `${name}. `),
+        present([meaning, upstream.problem ?? upstream.why_relaying]).join(" ")),
+      upstream.state === "ready" && !upstream.models.length &&
         el("p.empty", {}, `${upstream.url} has no slots to show until it is asked for a model.`),
       upstream.models.map((model) => server(upstream, model, own(model), range, status.now)));
   });
@@ -151,7 +200,7 @@ function server(upstream, model, traces, range, now) {
   const unplaced = work.filter((bar) => bar.trace.slot === null);
   const waits = bars.filter((bar) => bar.phase === "queue" && bar.end - bar.start > (range.to - range.from) / 1000);
   const facts = phrase(upstream.url, `${count(model.context_tokens)} tokens of context`,
-    `snapshots ${model.traits.snapshots ? "on" : "off"}`);
+    model.traits.snapshots ? "snapshots on" : `snapshots off: ${model.traits.why_no_snapshots ?? "not tested yet"}`);
   return el("div.server", {},
     el("h3", {}, model.name ?? "llama-server", el("span.muted", {}, facts)),
     model.slots.map((slot) =>
@@ -185,13 +234,18 @@ function lane(kind, name, rows, range, ...notes) {
     const [left, right] = [position(start, range), position(end, range)];
     const label = trace.conversation !== null && `#${trace.conversation}`;
     const marks = `${isChosen(trace) ? "" : ".faded"}${trace.id === view.request ? ".picked" : ""}`;
+    const title = phrase(label, trace.role, `${phase} ${seconds(end - start)}`, trace.steps.join(", "));
     return el(`i.bar.tinted.${phase}${marks}`, {
       "data-request": trace.id,
-      title: phrase(label, trace.role, `${phase} ${seconds(end - start)}`, trace.steps.join(", ")),
+      "data-key": `${trace.id} ${start} ${phase}`,
+      role: "button",
+      tabindex: 0,
+      "aria-label": title,
+      title,
       css: { ...colour(trace.conversation), left: `${left}%`, width: `${right - left}%` },
     }, kind === "slot" && longest.get(trace) === bar && el("b", {}, label));
   };
-  return el(`div.lane.${kind}`, {},
+  return el(`div.lane.${kind}`, { "data-key": name },
     el("span.name", {}, name),
     el("div.track", {}, rows.map((row) => el("div.row", {}, row.map(drawn)))),
     el("span.holds", {}, notes));
@@ -215,18 +269,19 @@ function picked({ requests, chores }) {
 
 // Conversations
 
-function conversations({ conversations: all, upstreams }) {
+function conversations({ conversations: all, upstreams, now }) {
   if (!all.length) return el("p.empty", {}, "None yet.");
   const slots = upstreams.flatMap((upstream) => upstream.models).flatMap((model) => model.slots);
   const known = new Set(all.map((each) => each.id));
   const branch = (members) => members.length > 0 && el("ul", {}, members.toSorted((a, b) => b.id - a.id).map(item));
-  const item = ({ id, role, turns, prompt_tokens, running }) => {
+  const item = ({ id, role, turns, prompt_tokens, running, queued, client, seen_at, first_words }) => {
     const slot = slots.find((each) => each.conversation === id);
     return el("li", { "data-id": id },
       el("button", { "data-conversation": id, "aria-pressed": id === view.conversation },
         chip(id),
-        el("span", {}, role, el("small.muted", {}, phrase(counted(turns, "turn"), counted(prompt_tokens, "token")))),
-        el(running ? "span.state.busy" : "span.state", {}, running ? "running" : slot && `slot ${slot.id}`)),
+        el("span", {}, phrase(role, client !== "other" && client), el("small.words", {}, first_words),
+          el("small.muted", {}, phrase(counted(turns, "turn"), counted(prompt_tokens, "token"), `${age(now - seen_at)} ago`))),
+        el(running ? "span.state.busy" : "span.state", {}, queued ? "queued" : running ? "running" : slot && `slot ${slot.id}`)),
       branch(all.filter((each) => each.parent === id)));
   };
   return branch(all.filter((each) => !known.has(each.parent)));
@@ -236,14 +291,17 @@ function conversations({ conversations: all, upstreams }) {
 
 function requests(status) {
   if (!status.requests.length) {
-    return el("p.empty", {}, "No requests yet. Point an agent at ", el("code", {}, new URL("../v1", location).href));
+    const base = new URL("..", location).href.replace(/\/$/, "");
+    return el("p.empty", {}, "No requests yet. To set up an agent, run ", el("code", {}, `usher connect opencode --url ${base}`),
+      ". ", el("code", {}, "usher connect --help"), " lists the others.");
   }
   const listed = status.requests
-    .filter((request) => isChosen(request) && (!$("trouble").checked || request.miss || hasFailed(request)))
-    .sort((a, b) => b.id - a.id);
+    .filter((request) => isChosen(request) && (!$("trouble").checked || isTrouble(request)))
+    .sort((a, b) => (a.result !== null) - (b.result !== null) || b.id - a.id);
   if (!listed.length) return el("p.empty", {}, "No recent request matches.");
-  const left = listed.length - view.rows;
-  return [requestTable(listed.slice(0, view.rows)), left > 0 && el("button", { id: "more" }, `Show more (${left})`)];
+  const rows = Math.max(view.rows, listed.filter((request) => request.result === null).length);
+  const left = listed.length - rows;
+  return [requestTable(listed.slice(0, rows)), left > 0 && el("button", { id: "more" }, `Show more (${left})`)];
 }
 
 const COLUMNS = {
@@ -254,7 +312,7 @@ const COLUMNS = {
     ? [percent(r.reused_tokens, r.prompt_tokens), el("span.muted", {}, ` of ${count(r.prompt_tokens)}`)] : "–",
   Queue: (r) => seconds(r.queue_s),
   "First token": (r) => seconds(r.first_token_s),
-  Total: (r) => (r.result === null ? el("span.state.busy", {}, r.spans.at(-1)?.phase ?? "arriving") : seconds(r.duration_s)),
+  Total: (r) => (r.result === null ? el("span.state.busy", {}, r.spans.at(-1)?.phase.replace("queue", "queued") ?? "arriving") : seconds(r.duration_s)),
 };
 
 function requestTable(traces) {
@@ -271,11 +329,18 @@ function story(trace) {
   const { miss } = trace;
   return [
     trace.route !== "chore" && hasFailed(trace) && el("span.tag.bad", {}, phrase(trace.result, trace.status)),
+    trace.resumed && el("span.tag.good", {}, "resumed"),
+    trace.ahead_used_tokens > 0 && el("span.good", {}, `${counted(trace.ahead_used_tokens, "token")} prefilled ahead`),
+    trace.ahead_wasted_tokens > 0 && el("span.muted", {}, `${counted(trace.ahead_wasted_tokens, "token")} ahead in vain`),
     miss && el("span.miss", {},
       el(miss.cause === "new-conversation" ? "span.tag" : "span.tag.warn", {}, miss.cause),
-      ` ${counted(miss.tokens, "token")}, ${seconds(miss.seconds)}, from token ${count(miss.at_token)}`,
+      ` ${counted(miss.tokens, "token")}, ${seconds(miss.seconds)}`,
+      miss.at_token !== null && `, from token ${count(miss.at_token)}`,
       miss.message !== null && ` in message ${miss.message}`),
     el("span.steps", {}, trace.steps.join(" → ")),
+    trace.error && el("p.why.bad", {}, trace.error),
+    miss && (miss.cause !== "new-conversation" || trace.id === view.request) &&
+      el("p.why", {}, `${miss.explanation} `, el("b", {}, "Cure: "), miss.cure),
     miss?.text && el("div.excerpt", {},
       el("span.muted", {}, "was"), el("code", {}, miss.text.before, el("del", {}, miss.text.was)),
       el("span.muted", {}, "now"), el("code", {}, miss.text.before, el("ins", {}, miss.text.now))),
@@ -294,15 +359,18 @@ function draw() {
   document.querySelector("main").hidden = !status;
   if (!status) return;
   $("version").textContent = status.version;
-  for (const part of [tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
+  const focused = document.activeElement;
+  for (const part of [saved, tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
+  if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true }); // it was moved
   $("advice-card").hidden = !$("advice").hasChildNodes();
 }
 
 function accept(status) {
-  const down = status.upstreams.filter((upstream) => !upstream.ready).length;
-  if (!down) showHealth("Live", "good");
-  else if (down === status.upstreams.length) showHealth("No upstream is ready", "bad");
-  else showHealth(`${down} of ${status.upstreams.length} upstreams not ready`, "warn");
+  const states = status.upstreams.map((upstream) => upstream.state);
+  const troubled = states.filter((state) => STATES[state][1] === "bad" || state === "loading").length;
+  if (status.draining) showHealth("Stopping", "warn");
+  else if (troubled && troubled < states.length) showHealth(`${troubled} of ${states.length} upstreams not ready`, "warn");
+  else showHealth(...STATES[Object.keys(STATES).find((state) => states.includes(state))]);
   // A filter on a forgotten conversation would have no button left to clear it.
   if (!status.conversations.some((each) => each.id === view.conversation)) view.conversation = null;
   view.status = status;
@@ -320,7 +388,10 @@ function askForKey(wasRefused) {
 async function fetchStatus(key) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const reply = await fetch("status", { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (reply.status === 401) return null;
+  if (reply.status === 401) {
+    const { unchecked } = await reply.json().catch(() => ({}));
+    return key && unchecked ? { unchecked } : null;
+  }
   if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
   return reply.json();
 }
@@ -330,12 +401,15 @@ async function poll() {
   const answer = await fetchStatus(key).catch((error) => error);
   if (view.isPaused || key !== sessionStorage.getItem(KEY)) return; // a later poll has taken over
   const isLost = answer instanceof Error;
-  $("lost").hidden = !isLost;
+  $("lost").hidden = !isLost && !answer?.unchecked;
   $("unlock").hidden = answer !== null;
   if (isLost) {
     showHealth("Disconnected", "bad");
     const age = view.status ? ` This is its state at ${timeOfDay(view.status.now)}.` : "";
     $("lost").textContent = `Cannot reach the proxy (${answer.message}). Trying again.${age}`;
+  } else if (answer?.unchecked) {
+    showHealth(...STATES[answer.unchecked]);
+    $("lost").textContent = "The server cannot check the key yet. Trying again.";
   } else if (answer) accept(answer);
   else askForKey(key !== null);
   $("forget").hidden = !sessionStorage.getItem(KEY);
@@ -373,5 +447,10 @@ document.querySelector("main").onclick = ({ target }) => {
   }
   if (target.id === "more") view.rows += ROWS;
   draw();
+};
+document.querySelector("main").onkeydown = (event) => {
+  if (!event.target.matches(".bar") || !["Enter", " "].includes(event.key)) return;
+  event.preventDefault();
+  event.target.click();
 };
 poll();

@@ -1,0 +1,174 @@
+"""The page tells the truth in every state. Screenshots are left in each test's temporary folder."""
+
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.rig.talk import CHAT, Stream, Talk, eventually, talk, words
+
+pytestmark = pytest.mark.extended
+KEY = {"Authorization": "Bearer right"}
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def show(proxy, key=None):
+        page.goto(f"{proxy.url}/usher/")
+        if key:
+            page.get_by_label("API key").fill(key)
+            page.get_by_label("API key").press("Enter")
+        return page
+
+    yield show
+    page.screenshot(path=tmp_path / "page.png", full_page=True)
+
+
+def newest(page):
+    return page.locator("#requests tbody").first
+
+
+def test_a_plain_chat_shows_no_gain_and_who_is_talking(rig, show):
+    _, proxy = rig.pair("dense", "-np", "1", proxy_flags=["--show-prompt-text"])
+    chat = Talk(words(300, "s"), {"User-Agent": "opencode"}).say("Mend the parser")
+    for _ in range(4):
+        chat.send(proxy)
+        chat.say("Go on")
+    page = show(proxy)
+    expect(page.locator("#saved")).to_contain_text("No waiting spared")
+    expect(page.locator("#conversations")).to_contain_text(re.compile(r"main · opencodeMend the parser4 turns.* s ago"))
+
+
+def test_a_cause_shows_during_the_prefill_and_outlasts_a_cancel_and_an_eviction(rig, show):
+    server, proxy = rig.pair("dense", "-np", "1", "--cache-ram", "0", proxy_flags=["--without", "snapshots"])
+    agent, page = talk("agent", 300, session="s").say(words(5000, "file")), show(proxy)
+    agent.send(proxy)
+    agent.system += " Today is Friday."
+    with Stream(proxy, agent):
+        expect(newest(page)).to_contain_text(re.compile("prefill.*system-prompt-changed.*Cure: Look for a time"))
+    eventually(server.is_idle)
+    agent.send(proxy)
+    expect(page.locator("#requests tbody")).to_have_count(3)
+    expect(newest(page)).to_contain_text(re.compile(r"system-prompt-changed.*from token 30\d"))
+
+    Talk("other").say("hi").send(proxy)
+    agent.system += " Or Saturday."
+    agent.messages[2]["content"] = "short"
+    agent.send(proxy)
+    expect(page.locator("#requests tbody")).to_have_count(5)
+    expect(newest(page)).to_contain_text(re.compile(r"system-prompt-changed.*from token 3[01]\d"))
+
+    for name in "abcdefghijk":
+        talk(name, 20).send(proxy)
+    page.get_by_label("Misses and errors only").check()
+    expect(page.locator("#requests tbody")).to_have_count(3)
+
+
+def test_thoughts_are_blamed_only_where_there_are_some(rig, show):
+    _, proxy = rig.pair("hybrid", "-np", "1", "--cache-ram", "0", proxy_flags=["--without", "work-ahead"])
+    page, agent = show(proxy), talk("agent", 200)
+    agent.send(proxy)
+    agent.use_tool(words(300, 1), thoughts=words(50, 2)).send(proxy)
+    Talk("other").say("hi").send(proxy)
+    agent.say("thanks").send(proxy)
+    expect(newest(page)).to_contain_text(re.compile("thoughts-dropped.*restore.*Cure: "))
+    agent.use_tool(words(300, 3)).send(proxy)
+    agent.say("thanks again").send(proxy)
+    expect(page.locator("#requests tbody")).to_have_count(6)
+    expect(newest(page)).not_to_contain_text("thoughts-dropped")
+
+
+def test_a_conversation_is_resumed_after_a_restart(rig, show):
+    server, proxy = rig.pair("hybrid", "-np", "1")
+    agent = talk("agent", 3000)
+    agent.send(proxy)
+    proxy.stop()
+    server.stop()
+    _, proxy = rig.pair("hybrid", "-np", "1")
+    agent.say("next").send(proxy)
+    page = show(proxy)
+    expect(newest(page)).to_contain_text("resumed")
+    expect(newest(page)).not_to_contain_text("new-conversation")
+    expect(page.locator("#saved")).to_contain_text(re.compile("of waiting spared.*Restarts"))
+
+
+def test_a_server_with_a_key_that_hangs_and_restarts(rig, show):
+    server = rig.server("dense", "-np", "1", "--api-key", "right,other")
+    proxy = rig.proxy(server, "--upstream-api-key", "right")
+    page = show(proxy, "right")
+    expect(page.locator("#health")).to_have_text("Live")
+    server.process.send_signal(signal.SIGSTOP)
+    expect(page.locator("#health")).to_have_text("Server stuck")
+    expect(page.locator("#lost")).to_be_hidden()
+    server.kill()
+    page.get_by_role("button", name="Forget key").click()
+    show(proxy, "other")
+    expect(page.locator("#lost")).to_contain_text("cannot check the key yet")
+    expect(page.get_by_text("The key was not accepted")).to_be_hidden()
+    server.start()
+    expect(page.locator("#health")).to_have_text("Live")
+
+
+def test_running_requests_stay_in_sight_until_the_proxy_has_drained(rig, show):
+    _, proxy = rig.pair("dense", "-np", "2")
+    page = show(proxy)
+    for name in "ab":
+        talk(name, 900).send(proxy)
+    with Stream(proxy, talk("long", 20)), ThreadPoolExecutor() as pool:
+        for number in range(11):
+            talk(str(number), 10).send(proxy)
+        expect(page.locator("#requests .state.busy")).to_have_text("generate")
+        with Stream(proxy, talk("second", 20)):
+            assert min(slot["tokens"] for slot in proxy.station()["slots"]) < 800
+            pool.submit(talk("third", 20).send, proxy)
+            expect(page.locator("#conversations .state.busy")).to_have_text(["queued", "running", "running"])
+            expect(page.locator("#requests .state.busy")).to_have_text(["queued", "generate", "generate"])
+            proxy.process.terminate()
+            expect(page.locator("#health")).to_have_text("Stopping")
+
+
+def test_errors_show_the_servers_words_and_a_wrong_base_url(rig, show):
+    _, proxy = rig.router({"m": "dense"})
+    page = show(proxy)
+    assert proxy.post(CHAT, talk("a", 10, model="absent").body()).status_code == 400
+    expect(newest(page)).to_contain_text(re.compile("upstream_error · 400.*'absent' not found"))
+    assert proxy.post("/v1/v1/messages", {"model": "m"}).status_code == 404
+    expect(newest(page)).to_contain_text("Take /v1 off the client's base URL")
+
+
+@pytest.mark.parametrize(
+    ("server_flags", "proxy_flags", "why"),
+    [(["--no-slots"], [], "--no-slots"), ([], ["--without", "all"], "--without all")],
+)
+def test_a_proxy_that_only_relays_says_so_and_still_measures(rig, show, server_flags, proxy_flags, why):
+    server = rig.server("dense", *server_flags)
+    proxy = rig.proxy(server, *proxy_flags)
+    answer = talk("agent", 300).send(proxy, stream=True)
+    page = show(proxy)
+    expect(page.locator("#health")).to_have_text("Only relaying")
+    expect(page.locator("#timeline")).to_contain_text(why)
+    expect(page.locator("#wait")).to_contain_text("median–")  # noqa: RUF001
+    assert proxy.last_request()["prefilled_tokens"] == server.prefilled() == answer.prompt_tokens
+
+
+@pytest.mark.parametrize("build", ["b11434"])
+def test_a_sleeping_model(rig, show):
+    page = show(rig.proxy(rig.server("dense", "--sleep-idle-seconds", "2")))
+    expect(page.locator("#health")).to_have_text("Model asleep")
+
+
+def test_focus_stays_put_and_bars_take_it(rig, show):
+    _, proxy = rig.pair("dense", "-np", "1")
+    first = talk("first", 100).send(proxy).conversation
+    page = show(proxy)
+    for count, target in enumerate(
+        (page.locator(f"[data-conversation='{first}']"), page.locator(".bar.generate").first), 2
+    ):
+        target.focus()
+        talk(str(count), 100).send(proxy)
+        expect(page.locator("#requests tbody")).to_have_count(count)
+        expect(target).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#picked .chip")).to_have_text(f"#{first}")
