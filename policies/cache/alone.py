@@ -23,6 +23,7 @@ class Turn:
     source: "Turn | None" = None  # the state that it would have started from
     checkpoints: list[int] = field(default_factory=list)
     is_running: bool = True
+    is_answered: bool = False
 
     def shared(self, other: "Turn") -> int:
         common = common_prefix(self.tokens, other.tokens)
@@ -49,18 +50,19 @@ class ServerAlone:
             self._launch(turn, [slot for slot in self._slots if not slot.is_running])
 
     def reused(self, turn: Turn) -> tuple[int, bool]:
-        """Once its size is known: the tokens, and whether they are the whole of an earlier prompt."""
+        """Once it is answered: the tokens, and whether only the server can tell how many more it had."""
         if turn in self._deferred:  # it has overtaken others here
             self._deferred.remove(turn)
             self._launch(turn, self._slots[:1])
-        source, turn.source = turn.source or Turn(), None
-        reused = shared = min(source.shared(turn), turn.size - 1)
+        source, turn.source, turn.is_answered = turn.source or Turn(), None, True
+        is_retry = source.conversation == turn.conversation and not source.is_answered
+        reused = shared = 0 if is_retry else min(source.shared(turn), turn.size - 1)
         if self._caps.memory.uses_checkpoints:
             reused = max((at for at in source.checkpoints if at <= shared), default=0)
             end = turn.size - CHECKPOINT_DISTANCE
             made = (at for at in (turn.last_user, end - self._caps.info.ubatch, end) if at >= reused)
             turn.checkpoints = sorted({*(at for at in source.checkpoints if at <= reused), *made})[-_MAX_CHECKPOINTS:]
-        return reused, shared == source.size > 0
+        return reused, is_retry or shared == source.size > 0
 
     def leave(self, turn: Turn) -> None:
         turn.is_running, turn.source = False, None

@@ -25,8 +25,9 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
     prefilled = sum(entry.prefilled_tokens for entry in entries)
     seconds = sum(entry.result.seconds for entry in entries if isinstance(entry.result, Prefilled))
     first_token_at = next((span.start for span in reversed(job.spans) if span.phase is Activity.GENERATE), None)
-    if attempt is not None and attempt.forwarded is not None and first_token_at is not None:
-        seconds += answer.prefill_seconds or max(0.0, first_token_at - attempt.forwarded.at)
+    if attempt is not None and attempt.forwarded is not None:
+        prefilled_at = first_token_at or job.spans[-1].end or 0.0  # or it was cancelled then
+        seconds += answer.prefill_seconds or max(0.0, prefilled_at - attempt.forwarded.at)
     size = answer.prompt_tokens or 0 if is_answered and answer.reused_tokens is not None else 0
     circumstances = _circumstances(job, entries, size, prefilled, seconds)
     miss = explain(circumstances) if circumstances else None

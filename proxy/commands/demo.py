@@ -20,10 +20,9 @@ _EXTRA_MODULES = ("gguf", "huggingface_hub", "numpy", "rattler", "safetensors")
 _NEXT_STEPS = """
 To use it with your own model and agent:
 
-  usher serve -- llama-server -m model.gguf
-  usher connect opencode
+  usher run llama-server -m model.gguf
 
-Any other client takes http://127.0.0.1:8081/v1 as its base URL.
+Clients keep the address that they have. `usher connect opencode` prints a configuration for a new one.
 To measure your own hardware: usher bench -- llama-server -m model.gguf"""
 
 

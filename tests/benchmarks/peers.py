@@ -19,7 +19,7 @@ from tests.rig.builds import BUILDS
 
 MODEL = "hybrid"
 SLOTS = 4  # what llama-server has with no flags
-README_PLOT = Path(__file__).parent.parent / "docs" / "benchmark.png"
+README_PLOT = Path(__file__).parents[2] / "docs" / "benchmark.png"
 
 
 @contextmanager

@@ -1,6 +1,9 @@
 """Every cache miss has a cause."""
 
+import pytest
+
 from tests.rig.talk import Talk, talk, tool, words
+from tests.rig.templates import template_flags
 
 
 def test_each_change_to_a_conversation_is_named_with_its_place_and_cost(rig):
@@ -44,3 +47,33 @@ def test_an_eviction_and_a_missing_checkpoint_are_named(rig):
     agent.say("again").send(proxy)
     assert proxy.last_request()["miss"]["cause"] == "evicted"
     assert "text" not in proxy.last_request()["miss"]
+
+
+def last_miss(proxy):
+    proxy.last_request()
+    return proxy.status()["requests"][-1]["miss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", ["b11434"])
+@pytest.mark.parametrize(("template", "can_keep"), [("GLM-4.7-Flash", True), ("Qwen3.5-4B", False)])
+def test_the_flag_that_keeps_thoughts_is_named_only_where_it_works(rig, template, can_keep):
+    flags = ("-np", "1", *template_flags(template), "--no-reasoning-preserve")
+    _, proxy = rig.pair("dense", *flags, proxy_flags=["--without", "work-ahead"])
+    agent = talk("agent", 50, tools=[tool("read")])
+    agent.use_tool(words(100, 1), thoughts=words(30, 2)).send(proxy)
+    agent.say("thanks").send(proxy)
+    miss = last_miss(proxy)
+    assert (miss["cause"], "--reasoning-preserve" in miss["cure"]) == ("thoughts-dropped", can_keep)
+
+
+def test_a_template_that_rewrites_the_history_is_named(rig, tmp_path):
+    (path := tmp_path / "counting.jinja").write_text(
+        "{{ messages | length }} messages{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    _, proxy = rig.pair("dense", "-np", "1", "--chat-template-file", path, proxy_flags=["--without", "work-ahead"])
+    agent = talk("agent", 100)
+    agent.send(proxy)
+    agent.say("next").send(proxy)
+    assert last_miss(proxy)["cause"] == "history-rewritten"

@@ -1,5 +1,6 @@
 """In a pause, all of the next prompt is prefilled that can be known."""
 
+import random
 import time
 
 import pytest
@@ -9,7 +10,7 @@ from tests.rig.speaker import Speaker
 from tests.rig.talk import Stream, Talk, ask, assert_same_as_cold, eventually, talk, together, words
 from tests.rig.tap import Tap
 from tests.rig.templates import template_folder
-from tests.rig.workday import Day, pause, speaking_server
+from tests.rig.workday import Day, Refused, pause, speaking_server
 
 pytestmark = pytest.mark.slow
 LOGPROBS = {"max_tokens": 1, "logprobs": True, "top_logprobs": 5}
@@ -49,15 +50,23 @@ def test_only_new_words_are_waited_for(start, model, flags):
     assert_right(day, model)
 
 
+def pytest_generate_tests(metafunc):
+    if "template" in metafunc.fixturenames:  # they are downloaded only for a run that asks for them
+        is_wanted = metafunc.config.getoption("markexpr") == "templates"
+        metafunc.parametrize("template", sorted(path.stem for path in template_folder().iterdir()) if is_wanted else [])
+
+
 @pytest.mark.templates
-@pytest.mark.parametrize("number", range(80))
-def test_each_of_llama_cpps_templates(start, number):
-    names = sorted(path.stem for path in template_folder().iterdir())
-    assert len(names) <= 80
-    if number >= len(names):
-        pytest.skip("there are no more")
-    model, slots = ("hybrid", "dense", "swa")[number % 3], ("1", "4")[number % 2]
-    day = start(model, names[number], ("-np", slots, "--no-warmup")).turn(1).turn(0)
+def test_each_of_llama_cpps_templates(start, template):
+    chance = random.Random(template)
+    model, slots = chance.choice(["hybrid", "dense", "swa"]), chance.choice("14")
+    day = start(model, template, ("-np", slots, "--no-warmup"))
+    try:
+        day.turn(1).turn(0)
+    except Refused:
+        with pytest.raises(Refused):
+            Day(day.server, day.server, day.voice).turn(1, then=id).turn(0, then=id)
+        pytest.skip("the server alone cannot parse the scripted reply either")
     day.assert_waited_only_for_new_words()
     assert_right(day, model)
 

@@ -51,7 +51,9 @@ def test_a_cause_shows_during_the_prefill_and_outlasts_a_cancel_and_an_eviction(
     eventually(server.is_idle)
     agent.send(proxy)
     expect(page.locator("#requests tbody")).to_have_count(3)
-    expect(newest(page)).to_contain_text(re.compile(r"system-prompt-changed.*from token 30\d"))
+    cancelled = page.locator("#requests tbody").nth(1)
+    expect(cancelled).to_contain_text(re.compile(r"client_left.*system-prompt-changed.* s, from token 30\d"))
+    expect(page.locator("#saved")).to_contain_text("No waiting spared")
 
     Talk("other").say("hi").send(proxy)
     agent.system += " Or Saturday."
@@ -119,7 +121,7 @@ def test_running_requests_stay_in_sight_until_the_proxy_has_drained(rig, show):
     with Stream(proxy, talk("long", 20)), ThreadPoolExecutor() as pool:
         for number in range(11):
             talk(str(number), 10).send(proxy)
-        expect(page.locator("#requests .state.busy")).to_have_text("generate")
+        expect(page.locator("#requests .state.busy")).to_have_text(["generate"])
         with Stream(proxy, talk("second", 20)):
             assert min(slot["tokens"] for slot in proxy.station()["slots"]) < 800
             pool.submit(talk("third", 20).send, proxy)

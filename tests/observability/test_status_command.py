@@ -47,7 +47,7 @@ def test_it_shows_the_proxys_state_and_prompts_as_plain_text(rig):
     as_json = status("--url", proxy.url, "--json").output
     assert json.loads(as_json)["requests"] == state["requests"]
     assert (shown + as_json).replace("\n", "").isprintable()
-    assert field_names(state) - set(re.findall(r"`(\w+)`", GUIDE.read_text())) == set()
+    assert field_names(state) - set(re.findall(r"`([\w-]+)`", GUIDE.read_text())) == set()
 
     mistaken = status("--url", server.url)
     assert (mistaken.exit_code, "not llama-server's" in mistaken.output) == (1, True)

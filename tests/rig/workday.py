@@ -40,6 +40,10 @@ def pause(proxy):
     eventually(is_quiet)
 
 
+class Refused(Exception):
+    pass
+
+
 class Day:
     """`echo` is what the client does to a reply before it sends it back."""
 
@@ -64,6 +68,8 @@ class Day:
         seed = len(self.messages)
         script = scripted(words(30, ("thoughts", seed)), words(10, seed), "a file" if calls_tool else None)
         reply = self.front.post(CHAT, self.body() | self.voice.saying(script)).json()
+        if "error" in reply:
+            raise Refused(reply)
         assert bool(reply["choices"][0]["message"].get("tool_calls")) is calls_tool, reply
         self.waited.append((self.messages[-1]["role"], reply["timings"]["prompt_n"], self.new_tokens()))
         return reply["choices"][0]["message"]

@@ -280,7 +280,7 @@ function conversations({ conversations: all, upstreams, now }) {
       el("button", { "data-conversation": id, "aria-pressed": id === view.conversation },
         chip(id),
         el("span", {}, phrase(role, client !== "other" && client), el("small.words", {}, first_words),
-          el("small.muted", {}, phrase(counted(turns, "turn"), counted(prompt_tokens, "token"), `${age(now - seen_at)} ago`))),
+          el("small.muted", {}, phrase(turns > 0 && counted(turns, "turn"), turns > 0 && counted(prompt_tokens, "token"), `${age(now - seen_at)} ago`))),
         el(running ? "span.state.busy" : "span.state", {}, queued ? "queued" : running ? "running" : slot && `slot ${slot.id}`)),
       branch(all.filter((each) => each.parent === id)));
   };
@@ -334,7 +334,8 @@ function story(trace) {
     trace.ahead_wasted_tokens > 0 && el("span.muted", {}, `${counted(trace.ahead_wasted_tokens, "token")} ahead in vain`),
     miss && el("span.miss", {},
       el(miss.cause === "new-conversation" ? "span.tag" : "span.tag.warn", {}, miss.cause),
-      ` ${counted(miss.tokens, "token")}, ${seconds(miss.seconds)}`,
+      ` ${counted(miss.tokens, "token")}`,
+      miss.seconds > 0 && `, ${seconds(miss.seconds)}`,
       miss.at_token !== null && `, from token ${count(miss.at_token)}`,
       miss.message !== null && ` in message ${miss.message}`),
     el("span.steps", {}, trace.steps.join(" → ")),
