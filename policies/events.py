@@ -54,6 +54,7 @@ class Request:
     task: str = ""  # the text of its last message
     client: str = ""  # stands for the program that sent it
     is_stream: bool = True
+    refuses_cache: bool = False
     lora: str = ""
     client_slot: int | None = None
     can_be_pinned: bool = True

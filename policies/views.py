@@ -39,6 +39,7 @@ class Cause(StrEnum):
     RESTORE_FAILED = "restore-failed"
     SERVER_RESTARTED = "server-restarted"
     LORA_CHANGED = "lora-changed"
+    CACHING_OFF = "caching-off"
 
 
 class Feature(StrEnum):

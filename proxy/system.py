@@ -50,6 +50,9 @@ if sys.platform == "win32":
             _kernel.AssignProcessToJobObject(self._job, process)
             _kernel.CloseHandle(process)
 
+        def note_members(self) -> None:
+            """A job object knows them."""
+
         def ask_to_end(self) -> None:
             with contextlib.suppress(OSError):
                 os.kill(self._pid, signal.CTRL_BREAK_EVENT)
@@ -60,6 +63,7 @@ if sys.platform == "win32":
 else:
     import resource
 
+    import psutil
     import uvloop
 
     OWN_GROUP: dict[str, Any] = {"start_new_session": True}
@@ -87,14 +91,23 @@ else:
         return [Path("/etc"), Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")]
 
     class ProcessGroup:
-        """A shell watches a pipe from the proxy, and kills the group when that closes, even after a SIGKILL."""
+        """All of a session. A shell reads its groups from a pipe, and kills them when the proxy ends in any way."""
 
         def __init__(self, pid: int) -> None:
-            self._pid, (watched, held) = pid, os.pipe()
-            self._pipe = os.fdopen(held, "wb")
-            script = f"exec 3<&0; (read _ <&3; kill -KILL -{pid}) >/dev/null 2>&1 &"
+            self._session, self._groups, (watched, held) = pid, {pid}, os.pipe()
+            self._pipe = os.fdopen(held, "w", buffering=1)
+            watch = f'all=-{pid}; while read group <&3; do all="$all -$group"; done; kill -KILL $all'
+            script = f"exec 3<&0; ({watch}) >/dev/null 2>&1 &"
             subprocess.run(["/bin/sh", "-c", script], stdin=watched, start_new_session=True, check=False)
             os.close(watched)
+
+        def note_members(self) -> None:
+            """Programs such as `timeout` start a group of their own."""
+            for pid in () if self._pipe.closed else psutil.pids():
+                with contextlib.suppress(OSError):
+                    if pid and os.getsid(pid) == self._session and (group := os.getpgid(pid)) not in self._groups:
+                        self._groups.add(group)
+                        print(group, file=self._pipe)
 
         def ask_to_end(self) -> None:
             self._send(signal.SIGTERM)
@@ -104,6 +117,7 @@ else:
             self._pipe.close()
 
         def _send(self, number: int) -> None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                if not self._pipe.closed:
-                    os.killpg(self._pid, number)
+            self.note_members()
+            for group in () if self._pipe.closed else self._groups:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, number)

@@ -84,7 +84,8 @@ class Capabilities:
 
     @property
     def ignores_cache(self) -> bool:
-        return self.wasted_prefills >= _STRIKES
+        given = self.info.settings
+        return self.wasted_prefills >= _STRIKES or (given is not None and given.get("--cache-prompt") == "0")
 
     @property
     def can_be_steered(self) -> bool:
@@ -100,7 +101,9 @@ class Capabilities:
             return "the server clears idle slots"
         if self.is_over_budget:
             return "the last 24 hours have used up --write-budget"
-        if self.useless_restores >= _STRIKES or self.ignores_cache:
+        if self.ignores_cache:
+            return "the server computes every prompt whole"
+        if self.useless_restores >= _STRIKES:
             return "the server did not reuse what it had been given"
         return self.why_no_restores or self.failed_save
 

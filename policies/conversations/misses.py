@@ -36,6 +36,8 @@ class Circumstances:
     kept_slot: bool
     restore_failed: bool
     history_tokens: int = 0  # of its prompt, up to its last reply
+    is_caching_off: bool = False
+    rewinds_anywhere: bool = False
 
 
 def is_resumed(c: Circumstances) -> bool:
@@ -65,13 +67,15 @@ def _cause(c: Circumstances) -> Cause:
         return Cause.RESTORE_FAILED
     if _is_new(c):
         return Cause.NEW_CONVERSATION
+    if c.is_caching_off and not c.reused_tokens:
+        return Cause.CACHING_OFF
     if c.change.kind in _BY_CHANGE:
         return _BY_CHANGE[c.change.kind]
     if c.before.lora_changed:
         return Cause.LORA_CHANGED
     drops_thoughts = c.change.may_drop_thoughts and c.change.has_thoughts
     if c.divergence is None:
-        is_rewritten = drops_thoughts and c.kept_slot
+        is_rewritten = (drops_thoughts or c.rewinds_anywhere) and c.kept_slot
     else:  # by which of the two has cost more
         rewritten = c.before.prompt_tokens - c.divergence
         is_rewritten = rewritten > _SLACK_TOKENS and (c.kept_slot or rewritten > c.divergence - c.reused_tokens)

@@ -51,6 +51,7 @@ class Conversation:
     branch: Fingerprint | None = None  # what the last edit discarded
     turns: int = 0
     edits: int = 0
+    last_user_at: int = 0  # about where its last user message starts, in tokens
     open_miss: Miss | None = None  # of a request that was cancelled before it had paid for it
     is_running: bool = False
     prompt_tokens: int = 0

@@ -30,6 +30,7 @@ _OPTIONS = (
     _Option("--batch-size -b", "LLAMA_ARG_BATCH"),
     _Option("--cache-ram -cram", "LLAMA_ARG_CACHE_RAM"),
     _Option("--cache-idle-slots", "LLAMA_ARG_CACHE_IDLE_SLOTS", "--no-cache-idle-slots"),
+    _Option("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", "--no-cache-prompt"),
     _Option("--slot-save-path"),
     _Option("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", "--no-slots"),
     _Option("--kv-unified -kvu", "LLAMA_ARG_KV_UNIFIED", "--no-kv-unified -no-kvu"),

@@ -1,6 +1,7 @@
 """Builds the views of jobs and servers."""
 
 import itertools
+from dataclasses import replace
 
 from policies.cache.capabilities import advice
 from policies.calls import Answered, Failure, Forward, Prefilled, Restore
@@ -30,6 +31,12 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
         seconds += answer.prefill_seconds or max(0.0, prefilled_at - attempt.forwarded.at)
     size = answer.prompt_tokens or 0 if is_answered and answer.reused_tokens is not None else 0
     circumstances = _circumstances(job, entries, size, prefilled, seconds)
+    if circumstances is not None and server is not None:
+        circumstances = replace(
+            circumstances,
+            is_caching_off=job.request.refuses_cache or server.caps.ignores_cache,
+            rewinds_anywhere=server.caps.memory.name == "anywhere",
+        )
     miss = explain(circumstances) if circumstances else None
     return JobView(
         conversation=job.conversation.id if job.conversation else None,

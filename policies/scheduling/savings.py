@@ -18,8 +18,12 @@ def begin(job: Job, server: Server) -> None:
         return
     conversation.edits += not job.extends
     tokens = job.tokens or server.known_tokens_of(conversation) or pack()
-    last_user = job.cut_points.last_user if job.cut_points else 0
-    job.alone = Turn(conversation.id, conversation.edits, tokens, job.size_tokens, job.size_tokens, last_user)
+    if job.cut_points is not None:
+        conversation.last_user_at = job.cut_points.last_user
+    elif job.change.may_drop_thoughts:
+        conversation.last_user_at = conversation.prompt_tokens
+    size = job.size_tokens
+    job.alone = Turn(conversation.id, conversation.edits, tokens, size, size, conversation.last_user_at)
     job.came_alone = sum(other.conversation is not None for other in server.requests()) == 1
     server.alone.arrive(job.alone)
 

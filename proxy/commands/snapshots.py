@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from policies.records import Kind
+from policies.records import NAME_PREFIX, Kind
 from proxy.commands.serve.options import FOLDER
 from proxy.folders import default_slot_dir
 from proxy.storage.index import FILE_NAME, Index, NewerFormat
@@ -62,13 +62,15 @@ def list_all(folder: Path) -> None:
 @_slot_dir
 def clear(folder: Path) -> None:
     """Delete them all. Other files in the folder stay."""
-    with _opened(folder) as index:
-        names, unfinished = list(index.uses()), index.unfinished()
+    files = {path.name for path in folder.glob(f"{NAME_PREFIX}*.bin")}  # before the rows, which are written first
+    with _opened(folder, discards_damaged=True) as index:
+        finished, unfinished = set(index.uses()), dict(index.unfinished())
         alive = living_runs(folder) if folder.is_dir() else set()
-        for name in (*names, *(name for name, run in unfinished if run not in alive)):
+        for name in (name for name in {*files, *finished, *unfinished} if unfinished.get(name) not in alive):
             delete_file(folder, name)
             index.remove(name)
-    click.echo(f"Deleted {_count(len(names))} from {folder}")
+        (folder / FILE_NAME).with_suffix(".damaged").unlink(missing_ok=True)
+    click.echo(f"Deleted {_count(len(finished | (files - unfinished.keys())))} from {folder}")
 
 
 def _count(number: int) -> str:
@@ -76,12 +78,19 @@ def _count(number: int) -> str:
 
 
 @contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[Index]:
+def _opened(folder: Path, *, discards_damaged: bool = False) -> Iterator[Index]:
     path = folder / FILE_NAME
     if not folder.is_dir() and folder != default_slot_dir():
         raise click.BadParameter(f"there is no folder {folder}", param_hint="--slot-dir")
     try:
-        with contextlib.closing(Index(path if path.exists() else None)) as index:
+        try:
+            index = Index(path if path.exists() else None)
+        except sqlite3.DatabaseError as error:
+            if not discards_damaged or isinstance(error, sqlite3.OperationalError):  # locked or read-only
+                raise
+            path.unlink()
+            index = Index(None)
+        with contextlib.closing(index):
             yield index
     except (OSError, sqlite3.Error, NewerFormat) as error:
         raise click.ClickException(f"cannot use {path}: {error}") from None

@@ -128,7 +128,8 @@ def _summary(requests: list[Json], snapshots: Json, saved: Json) -> Table:
     table.add_row("Prefill repeated", f"{lost_tokens:,} tokens, {_seconds(lost_s)}")
     used = f"{_size(snapshots['bytes'])} of {_size(snapshots['limit_bytes'])}"
     where = f"in {snapshots['folder']}" if snapshots["persistent"] else "for this run only"
-    table.add_row("Snapshots", f"{snapshots['count']}, {used}, {where}")
+    is_in_use = snapshots["count"] or snapshots["persistent"]
+    table.add_row("Snapshots", f"{snapshots['count']}, {used}, {where}" if is_in_use else "none")
     return table
 
 
@@ -154,7 +155,8 @@ def _conversations(newest_first: list[Json], last: int, now: float) -> Tree:
     def node_of(each: Json) -> Tree:
         if each["id"] not in nodes:
             parent = node_of(known[each["parent"]]) if each["parent"] in known else root
-            facts = f" {each['role']}, turns {each['turns']}, {each['prompt_tokens']:,} tokens"
+            facts = f" {each['role']}"
+            facts += f", turns {each['turns']}, {each['prompt_tokens']:,} tokens" if each["turns"] else ""
             facts += f", {each['client'] or 'unknown client'}, {_seconds(now - each['seen_at'])} ago"
             facts += f': "{each["first_words"]}"' if each["first_words"] else ""
             running = (" queued" if each["queued"] else " running" if each["running"] else "", "green")

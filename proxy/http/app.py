@@ -66,14 +66,14 @@ class App:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         credentials = headers.credentials_of(request.headers)
-        servers, refusal = await self._server_metrics.read(credentials, request.query.get("model"))
-        if self._front.is_drop_in and (
-            refusal is not None or not (servers or await self.fleet.may_see_status(credentials))
-        ):
+        servers, kept, refusal = await self._server_metrics.read(request.headers, request.query.get("model"))
+        if self._front.is_drop_in and refusal is not None:
+            return web.Response(status=refusal.status, body=refusal.body, content_type="application/json")
+        if self._front.is_drop_in and not (servers or await self.fleet.may_see_status(credentials)):
             return _json(_UNAUTHORIZED, 401)
         status.update_gauges(self.fleet, self.budget)
-        body = generate_latest() + servers.encode()
-        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+        shown = (kept if self._front.is_drop_in else {}) | {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest() + servers.encode(), headers=shown)
 
     async def _health(self, _: web.Request) -> web.Response:
         return _json({"status": "ok"})

@@ -51,6 +51,10 @@ _TEXTS = {
         "The request asked for other LoRA adapters or scales.",
         "Keep them the same within a conversation.",
     ),
+    Cause.CACHING_OFF: (
+        "Prompt caching is turned off, so the server computes every prompt whole.",
+        'Take --no-cache-prompt off the server\'s command, or "cache_prompt": false out of the request.',
+    ),
 }
 _KEEP_THOUGHTS = "Add --reasoning-preserve to the server's command: this template can keep thoughts."
 

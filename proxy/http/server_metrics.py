@@ -8,12 +8,14 @@ from collections.abc import Mapping
 import orjson
 from yarl import URL
 
-from proxy.headers import key_digest
+from proxy.headers import credentials_of, key_digest
 from proxy.llama.client import Refused, Unreachable
+from proxy.upstream.access import DENIED
 from proxy.upstream.upstream import Upstream
 
 _PATIENCE_S = 2.0  # older builds answer only between two batches
 _MAX_KEPT = 256
+_KEPT_HEADERS = ("access-control-", "process-start-time-")
 _LINE = re.compile(r"(?P<comment># \w+ )?(?P<name>llamacpp:\w+)(?:\{(?P<labels>.*)\})?(?P<rest> .*)")
 
 
@@ -22,8 +24,9 @@ class ServerMetrics:
         self._upstreams = upstreams
         self._last: dict[tuple[int, str | None, str], str] = {}  # by upstream, model and key
 
-    async def read(self, credentials: Mapping[str, str], model: str | None) -> tuple[str, Refused | None]:
-        """The text, and a server's refusal of the key, if any."""
+    async def read(self, asked: Mapping[str, str], model: str | None) -> tuple[str, dict[str, str], Refused | None]:
+        """For a request with these headers: the text, its headers, and a refusal of the key or the model, if any."""
+        kept: dict[str, str] = {}
         sources: list[tuple[Upstream, str | None, dict[str, str]]] = []
         for upstream in self._upstreams:
             labels = {"upstream": upstream.url} if len(self._upstreams) > 1 else {}
@@ -31,7 +34,7 @@ class ServerMetrics:
                 sources.append((upstream, upstream.model_id(model or ""), labels))
             else:
                 sources += [(upstream, name, labels | {"model": name}) for name in upstream.loaded_models]
-        answers = await asyncio.gather(*(self._ask(upstream, name, credentials) for upstream, name, _ in sources))
+        answers = await asyncio.gather(*(self._ask(upstream, name, asked, kept) for upstream, name, _ in sources))
         families: dict[str, dict[str, None]] = {}
         for (_, _, labels), text in zip(sources, answers, strict=True):
             own = [f"{name}={orjson.dumps(value).decode()}" for name, value in labels.items()]
@@ -40,11 +43,15 @@ class ServerMetrics:
                 shown = line[0] if line["comment"] or not pairs else f"{line['name']}{{{pairs}}}{line['rest']}"
                 families.setdefault(line["name"], {})[f"{shown}\n"] = None
         refusal = next((answer for answer in answers if isinstance(answer, Refused)), None)
-        return "".join(line for lines in families.values() for line in lines), refusal
+        return "".join(line for lines in families.values() for line in lines), kept, refusal
 
-    async def _ask(self, upstream: Upstream, model: str | None, credentials: Mapping[str, str]) -> str | Refused:
+    async def _ask(
+        self, upstream: Upstream, model: str | None, asked: Mapping[str, str], kept: dict[str, str]
+    ) -> str | Refused:
         """A server that sleeps or is slow is shown as this key last saw it."""
+        credentials = credentials_of(asked)
         key = upstream.index, model, key_digest(credentials)
+        credentials |= {"Origin": asked["Origin"]} if "Origin" in asked else {}
         if not upstream.is_asleep(model):
             target = str(URL("/metrics").with_query({"model": model, "autoload": "false"} if model else {}))
             with contextlib.suppress(TimeoutError):
@@ -58,7 +65,9 @@ class ServerMetrics:
                     return ""
                 self._last.pop(key, None)
                 if reply.status != 200:
-                    return Refused(reply.status, body, reply.headers) if reply.status in (401, 403) else ""
+                    is_unknown = model is not None and upstream.find_model(model) is None
+                    return Refused(reply.status, body, reply.headers) if is_unknown or reply.status in DENIED else ""
+                kept.update((k, v) for k, v in reply.headers.items() if k.lower().startswith(_KEPT_HEADERS))
                 self._last[key] = body.decode(errors="replace")
                 if len(self._last) > _MAX_KEPT:
                     del self._last[next(iter(self._last))]

@@ -52,9 +52,9 @@ class ServerCommand:
 
     @property
     def api_key(self) -> str | None:
-        """One of those that the server takes."""
+        """One of those that the server takes. Of a file the last, since the server keeps a BOM in the first."""
         lines = _text(path).splitlines() if (path := self.path("--api-key-file")) else []
-        return next(iter(self.values("--api-key") + [line for line in lines if line and line[0] != "#"]), None)
+        return next(iter(self.values("--api-key") + [line for line in lines[::-1] if line and line[0] != "#"]), None)
 
     @property
     def default_port(self) -> int:

@@ -1,6 +1,8 @@
 """Commands that start llama-server by way of something else: a script, or a container."""
 
 import contextlib
+import re
+import shutil
 import subprocess
 import time
 from collections.abc import Sequence
@@ -14,11 +16,26 @@ from proxy.addresses import free_port, is_listening
 from proxy.llama.server_command import Invocation, is_server
 
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
+_SHELLS = ("sh", "bash", "dash", "zsh")
 _LOOK_S = 0.05
 
 
 class BadWrapper(Exception):
     """The proxy cannot steer a server that is started in this way. The message says what works."""
+
+
+def is_wrapper(program: str) -> bool:
+    """Also a script that has the server's name."""
+    with contextlib.suppress(OSError), Path(shutil.which(program) or program).open("rb") as file:
+        if file.read(2) == b"#!":
+            return True
+    return not is_server(program) or Path(program).suffix.lower() not in ("", ".exe")
+
+
+def with_name_for_shell(words: Sequence[str]) -> tuple[str, ...]:
+    """After `sh -c SCRIPT`, the next word is the script's name, so that would swallow the first added flag."""
+    is_inline = len(words) >= 3 and any(Path(word).stem in _SHELLS for word in words[:-2])
+    return (*words, "sh") if is_inline and re.fullmatch(r"-\w*c", words[-2]) else tuple(words)
 
 
 def refuse_container(words: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from proxy.telemetry.logs import warn_once
 DENIED = (401, 403)  # a gateway may say either
 _TRUSTED_S = 10.0
 _MAX_KEYS = 1024
+_KEY_FILE_HINT = "if the key comes from an --api-key-file, save that without a BOM or CRLF: the server keeps both"
 
 
 class Access:
@@ -39,7 +40,8 @@ class Access:
                 unauthorized = refusal
                 self.is_needed = self.is_known = True
                 if credentials and credentials == self._own:
-                    warn_once("upstream refuses --upstream-api-key", self._anonymous.url, upstream=self._anonymous.url)
+                    url = self._anonymous.url
+                    warn_once("upstream refuses --upstream-api-key", url, upstream=url, why=_KEY_FILE_HINT)
             else:
                 self.llama, self.is_needed, self.is_known = self._anonymous.using(credentials), bool(credentials), True
                 return props

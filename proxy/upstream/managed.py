@@ -11,7 +11,7 @@ from proxy import system
 from proxy.addresses import free_port
 from proxy.llama.client import Llama, Refused, ServerError
 from proxy.llama.server_command import ServerCommand
-from proxy.llama.wrappers import find_server
+from proxy.llama.wrappers import find_server, is_wrapper
 from proxy.telemetry.logs import log
 
 _STOP_S = 5.0
@@ -40,14 +40,14 @@ class ManagedServer:
         try:
             while True:
                 process = await self._start()
-                if not self.is_settled.is_set() and await self._needs_other_flags(process, llama):
+                if await self._needs_other_flags(process, llama):
                     await self._stop()
                     continue
                 status = await _exit_of(process)
                 await self._stop()
                 if not self.is_settled.is_set():
                     raise ServerFailed(
-                        f"{self.command.words[0]} ended with status {status} before it was ready{_hint(status)}"
+                        f"{self.command.words[0]} ended with status {status} before it was ready{self._hint(status)}"
                     )
                 log.warning("server ended; restarting it", status=status)
                 await asyncio.sleep(_RESTART_DELAY_S)
@@ -57,6 +57,10 @@ class ManagedServer:
     def restart(self) -> None:
         if self._group is not None:
             self._group.kill()
+
+    def _hint(self, status: int) -> str:
+        is_script = not status and is_wrapper(self.command.words[0])
+        return ". A script must keep the server in the foreground" if is_script else ""
 
     def _flags_to_add(self, model_path: str | None = None) -> Flags:
         flags = self.command.flags_to_add(str(self._slot_dir.absolute()), model_path) if self._slot_dir else {}
@@ -89,9 +93,10 @@ class ManagedServer:
         return self._process
 
     async def _needs_other_flags(self, process: asyncio.subprocess.Process, llama: Llama) -> bool:
-        """`-hf` picks its own file, so the kind of model may show only once it is loaded."""
+        """Waits until it is ready. `-hf` picks its own file, so the kind of model may show only then."""
         props = None
-        while props is None and process.returncode is None:
+        while props is None and process.returncode is None and self._group is not None:
+            self._group.note_members()
             try:
                 props = await llama.get("/props")
             except Refused as refusal:
@@ -99,7 +104,7 @@ class ManagedServer:
             except ServerError:
                 find_server(process.pid, self._port)
             await asyncio.sleep(_LOOK_S if props is None else 0)
-        if props is None:
+        if props is None or self.is_settled.is_set():
             return False
         if self._added != (flags := self._flags_to_add(props.get("model_path"))):
             self._added = flags
@@ -120,10 +125,6 @@ class ManagedServer:
         finally:
             self._group.kill()
         await _exit_of(self._process)
-
-
-def _hint(status: int) -> str:
-    return "" if status else ". A script must keep the server in the foreground"
 
 
 async def _exit_of(process: asyncio.subprocess.Process) -> int:

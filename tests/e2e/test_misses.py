@@ -77,3 +77,14 @@ def test_a_template_that_rewrites_the_history_is_named(rig, tmp_path):
     agent.send(proxy)
     agent.say("next").send(proxy)
     assert last_miss(proxy)["cause"] == "history-rewritten"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "options"), [(["--no-cache-prompt"], {}), ([], {"cache_prompt": False})])
+def test_caching_that_is_off_is_named_and_costs_nothing_more(rig, flags, options):
+    proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *rig.server_command("dense", "-np", "1", *flags))
+    agent = talk("agent", 300)
+    for _ in range(2):
+        answer = agent.say("next").send(proxy, **options)
+        assert proxy.last_request()["prefilled_tokens"] == answer.prompt_tokens
+    assert last_miss(proxy)["cause"] == "caching-off"

@@ -41,6 +41,8 @@ COMMANDS = {
     "config-file": "XDG_CONFIG_HOME=. $SERVER -m $DENSE",
     "script": "./start.sh",
     "script-with-tls": "./start.sh --ssl-key-file key.pem --ssl-cert-file certificate.pem",
+    "script-named-as-the-server": "./llama-server.sh --api-prefix /llm",
+    "inline-script": f"sh -c '$SERVER -m $DENSE {HERE} \"$@\"'",
     "env": "env LLAMA_ARG_PORT=$PORT nice $SERVER -m $DENSE --metrics",
     "no-slots": f"$SERVER -m $DENSE --no-slots {HERE}",
     "no-metrics": "$SERVER -m $DENSE --port $PORT",
@@ -73,9 +75,10 @@ class Place:
         issued.private_key_pem.write_to_path(self.folder / "key.pem")
         issued.cert_chain_pems[0].write_to_path(self.folder / "certificate.pem")
         write_projector(self.folder / "mmproj.gguf")
-        self.write("keys.txt", "# who may\nsecret\n")
+        self.write("keys.txt", "\ufeffother\n# who may\nsecret\n")
         self.write("presets.ini", "[m]\nmodel = $DENSE\nload-on-startup = true\n")
         self.write("llama.cpp/config.ini", "[*]\nport = $PORT\nmetrics = true\n")
+        self.write("llama-server.sh", f'#!/bin/sh\nexec $SERVER -m $DENSE --api-key secret {HERE} "$@"\n')
         self.write("start.sh", f'#!/bin/sh\necho starting\n$SERVER -m $HYBRID --api-prefix /llm {HERE} "$@"\n')
 
     def fill(self, text):
@@ -140,8 +143,14 @@ def behaviour(place, process, line):
         for headers in (key, {})
         if path != "/metrics" or line != COMMANDS["no-metrics"]  # there the proxy has its own to show
     }
-    metrics = requests.get(f"{url}/metrics", params=query, headers=key, **options).text
-    return statuses, set(re.findall(r"^llamacpp:\w+", metrics, re.M)), answer["choices"][0]["message"]
+    metrics = requests.get(f"{url}/metrics", params=query, headers=key | {"Origin": "http://localhost"}, **options)
+    if line != COMMANDS["no-metrics"]:
+        statuses["typo"] = requests.get(f"{url}/metrics?model=typo", headers=key, **options).status_code
+        statuses["headers"] = (
+            metrics.headers["Access-Control-Allow-Origin"],
+            "Process-Start-Time-Unix" in metrics.headers,
+        )
+    return statuses, set(re.findall(r"^llamacpp:\w+", metrics.text, re.M)), answer["choices"][0]["message"]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -164,8 +173,8 @@ def test_it_answers_as_the_command_alone_does(rig, name):
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT, signal.SIGKILL])
 def test_a_scripts_server_ends_with_the_proxy(rig, number):
     place = Place(rig)
-    with place.running("./start.sh", USHER, "run") as process:
-        place.wait_until_healthy(process, f"http://127.0.0.1:{place.port}/llm")
+    with place.running(f"sh -c 'timeout 300 $SERVER -m $DENSE {HERE} \"$@\"; :'", USHER, "run") as process:
+        place.wait_until_healthy(process)
         process.send_signal(number)
         assert process.wait(10) == (-number if number is signal.SIGKILL else 0)
     assert eventually(lambda: not place.processes(), 3)
@@ -179,6 +188,7 @@ def test_a_scripts_server_ends_with_the_proxy(rig, number):
         ("run docker run -p 8080:8080 image", "container"),
         ("serve --keep-alive 5 $SERVER -m $DENSE", "usher serve --keep-alive 5 -- "),
         ("run $SERVER -m $DENSE --port eighty", "is not a port"),
+        ("run $SERVER -m $DENSE --api-prefix llm", "must start with /"),
         ("run $SERVER -m $DENSE --ssl-key-file keys.txt --ssl-cert-file keys.txt", "for TLS"),
     ],
 )
@@ -286,3 +296,20 @@ def test_a_scrape_loads_no_model(rig):
     router, proxy = rig.router({"m": "dense"})
     assert "llamacpp:" not in proxy.get("/metrics?model=m").text
     assert {model["status"]["value"] for model in router.get("/v1/models").json()["data"]} == {"unloaded"}
+
+
+def test_a_command_that_only_prints_is_just_run(rig):
+    done = subprocess.run([USHER, "run", server_path(rig.build), "--version"], capture_output=True, text=True)
+    assert (done.returncode, "version" in done.stdout + done.stderr, "{" in done.stderr) == (0, True, False)
+
+
+def test_the_commands_own_folder_wins_and_is_cleared_even_without_its_index(rig):
+    command = rig.server_command("dense", "-np", "1", "--slot-save-path", rig.slot_dir)
+    proxy = rig.proxy(None, "--slot-dir", rig.folder / "other", "--", *command)
+    talk("agent", 700).send(proxy)
+    assert proxy.status()["snapshots"]["folder"] == str(rig.slot_dir)
+    proxy.stop()
+    assert list(rig.slot_dir.glob("*.bin"))
+    (rig.slot_dir / "usher-index.sqlite").write_text("not a database" * 100)
+    subprocess.run([USHER, "snapshots", "clear", "--slot-dir", rig.slot_dir], check=True)
+    assert list(rig.slot_dir.iterdir()) == []

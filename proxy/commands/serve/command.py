@@ -2,6 +2,8 @@
 
 import shutil
 import ssl
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,13 +20,14 @@ from proxy.commands import options
 from proxy.commands.serve import lifecycle
 from proxy.commands.serve.options import WHAT_IT_DOES, Option, ProxyCommand, group, shared
 from proxy.folders import default_slot_dir
-from proxy.llama.server_command import ServerCommand, is_server
-from proxy.llama.wrappers import BadWrapper, look_inside, refuse_container
+from proxy.llama.server_command import ServerCommand
+from proxy.llama.wrappers import BadWrapper, is_wrapper, look_inside, refuse_container, with_name_for_shell
 from proxy.settings import Front, Settings
 from proxy.telemetry import logs
 from proxy.telemetry.logs import log
 from proxy.upstream.managed import ManagedServer, ServerFailed
 
+_ONLY_PRINT = {"--help", "-h", "--usage", "--version", "--list-devices", "--cache-list", "--completion-bash"}
 _RUN_HELP = """Run a llama-server command with the proxy in its place.
 
 \b
@@ -57,7 +60,9 @@ It goes before servers that are running already, or starts the command after --.
 @click.argument("words", nargs=-1, required=True, metavar="COMMAND...")
 def run(words: tuple[str, ...], listen: tuple[str, int] | None, **values: Any) -> None:
     with _explaining_failures():
-        command = _read_command(words, is_wrapper=not is_server(words[0]))
+        command = _read_command(words)
+        if _ONLY_PRINT & set(words):
+            sys.exit(subprocess.call(words))
         _start(Settings(upstream=(), front=_front_of(command, listen), **values), command)
 
 
@@ -88,7 +93,7 @@ def serve(words: tuple[str, ...], upstream: tuple[str, ...], listen: tuple[str, 
     upstreams = () if words else tuple(dict.fromkeys(upstream or [options.usual_server()]))
     _refuse_loop(upstreams, *listen)
     with _explaining_failures():
-        command = _read_command(words, is_wrapper=not any(map(is_server, words))) if words else None
+        command = _read_command(words) if words else None
         _start(Settings(upstream=upstreams, front=Front(listen[:1], listen[1]), **values), command)
 
 
@@ -101,12 +106,13 @@ def _explaining_failures() -> Iterator[None]:
         raise click.ClickException(str(error)) from None
 
 
-def _read_command(words: tuple[str, ...], *, is_wrapper: bool) -> ServerCommand:
+def _read_command(words: tuple[str, ...]) -> ServerCommand:
     refuse_container(words)
     if (program := shutil.which(words[0])) is None:
         raise click.UsageError(f"cannot find the program {words[0]!r}")
     words = (program if Path(program).suffix else words[0], *words[1:])  # Windows finds a batch file only by its suffix
-    return ServerCommand(words, look_inside(words) if is_wrapper else None)
+    words = with_name_for_shell(words)
+    return ServerCommand(words, look_inside(words) if is_wrapper(words[0]) else None)
 
 
 def _front_of(command: ServerCommand, listen: tuple[str, int] | None) -> Front:
@@ -138,7 +144,10 @@ def _manage(settings: Settings, command: ServerCommand) -> tuple[Settings, Manag
     given, has_ubatch = command.settings, click.get_current_context().get_parameter_source("ubatch")
     if not settings.front.is_drop_in and (given.get("--port") or given.get("--host")):
         log.warning("the server's --host and --port are replaced", why="`usher run` would listen there")
-    slot_dir = settings.slot_dir or command.path("--slot-save-path") or default_slot_dir()
+    if (prefix := given.get("--api-prefix")) and not prefix.startswith("/"):
+        raise click.UsageError(f"the server's --api-prefix {prefix!r} must start with /")
+    own = command.path("--slot-save-path")
+    slot_dir = own if own and own.is_dir() else settings.slot_dir or own or default_slot_dir()
     only_relays = Feature.ALL in settings.without
     managed = ManagedServer(command, None if only_relays else slot_dir)
     return replace(
