@@ -82,6 +82,7 @@ class ServerAlone:
         if shared < _KEPT * max(1, slot.held):
             self._store(slot)
             turn.source = self._load(turn, slot)
+        turn.checkpoints = [turn.last_user]  # until its size is known
         self._slots[self._slots.index(slot)] = turn
         for other in (other for other in idle if other is not slot and self._caches_idle_slots):
             self._store(other)

@@ -16,6 +16,7 @@ import requests
 import trustme
 
 from proxy.addresses import free_port, is_listening
+from proxy.llama.server_command import ServerCommand
 from tests.rig.builds import server_path
 from tests.rig.models import model_path
 from tests.rig.processes import USHER, Endpoint
@@ -203,11 +204,15 @@ def test_what_cannot_work_says_why(rig, line, cause):
     assert eventually(lambda: not place.processes(), 3)
 
 
-def test_it_listens_on_several_addresses_and_takes_the_default_port_from_the_help(rig):
+def test_the_default_port_comes_from_the_help(rig):
     place = Place(rig)
-    usage = "--port PORT  port to listen (default: $PORT)"
-    place.write("llama-server", f'#!/bin/sh\n[ "$1" = --help ] && exec echo "{usage}"\nexec $SERVER "$@"\n')
-    with place.running("./llama-server -m $DENSE --host 127.0.0.1,llama.sock", USHER, "run") as process:
+    place.write("llama-server", '#!/bin/sh\necho "--port PORT  port to listen (default: $PORT)"\n')
+    assert ServerCommand([str(place.folder / "llama-server")]).default_port == place.port
+
+
+def test_it_listens_on_several_addresses(rig):
+    place = Place(rig)
+    with place.running("$SERVER -m $DENSE --port $PORT --host 127.0.0.1,llama.sock", USHER, "run") as process:
         place.wait_until_healthy(process)
         with socket.socket(socket.AF_UNIX) as client:
             client.connect(str(place.folder / "llama.sock"))
