@@ -67,9 +67,9 @@ class Relay:
             if response.status != 200:
                 self.refusal = Refused(response.status, await response.read(), response.headers)
                 raise self.refusal
-            self._driver.tell(CallProgressed(self._command.ticket))
             if response.content_type != "text/event-stream":
                 return await self._read_whole(response)
+            self._driver.tell(CallProgressed(self._command.ticket))  # only a stream's headers mark its start
             await self._driver.wait_until_assigned(self._trace, _SLOT_HEADER_WAIT_S if incoming.width else 0)
             self.accepted_headers = response.headers
             await self._own_prefill.flush()

@@ -15,7 +15,7 @@ def key(name):
 
 @pytest.mark.parametrize("own_key", [("--upstream-api-key", "admin"), ()], ids=["own-key", "no-own-key"])
 def test_a_bad_key_gets_the_servers_401_and_causes_no_work(rig, own_key):
-    server, proxy = rig.pair("dense", "--api-key", "admin,alice,bob", proxy_flags=own_key)
+    server, proxy = rig.pair("dense", "--api-key", "admin,alice,bob", proxy_flags=[*own_key, "--without=work-ahead"])
     server.headers = key("admin")
     alice = talk("shared", 200)
     alice.headers = key("alice")

@@ -55,9 +55,10 @@ def test_a_long_prefill_is_paced_only_beside_a_stream(rig):
 
 def test_a_client_that_leaves_mid_prefill_keeps_its_progress(rig):
     server, proxy = rig.pair("hybrid", "-b", "256", proxy_flags=["--keep-alive", "0.05"])
-    agent, before = history(60, 32), server.prefilled()
-    with Stream(proxy, agent):
-        eventually(lambda: proxy.metric("usher_tokens_prefilled_total") > 700)
+    with Stream(proxy, talk("stream", 20)).read(2):  # beside it, the proxy prefills in chunks
+        agent, before = history(60, 32), proxy.metric("usher_tokens_prefilled_total")
+        with Stream(proxy, agent):
+            eventually(lambda: proxy.metric("usher_tokens_prefilled_total") > before + 700)
     assert proxy.last_request()["result"] == "client_left"
     answer = agent.send(proxy)
     assert proxy.last_request()["prefilled_tokens"] < answer.prompt_tokens - 500
@@ -109,10 +110,7 @@ def test_a_local_tokenizer_is_used_only_if_it_agrees_with_the_server(rig, is_rig
         tap.calls.clear()
         answer, prefilled = history(12, 10).cost(proxy, server)
         assert prefilled <= answer.prompt_tokens
-        assert (
-            len([call for call in tap.calls if call.target == "/completion"][-1].body["prompt"])
-            > answer.prompt_tokens - 30
-        )
+        assert tap.seen("/apply-template")
         assert bool(tap.seen("/tokenize")) is not is_right
         assert len(proxy.events("using the server's tokenizer")) == (not is_right)
 

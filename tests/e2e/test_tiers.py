@@ -70,6 +70,14 @@ def test_ngram_speculation_keeps_its_snapshots(rig):
     assert all(answer.timings["cache_n"] > 400 for answer in take_turns(proxy, 2)[2:])
 
 
+def test_a_long_prefill_without_a_stream_is_not_taken_for_a_slow_swap(rig):
+    _, proxy = rig.pair("dense", "-np", "1")
+    for name in "ab":
+        talk(name, 10).say(words(2500, name)).send(proxy)
+    proxy.last_request()
+    assert proxy.events("cache swaps are slow") == []
+
+
 def test_after_one_slow_swap_files_take_over(rig):
     if rig.build == "b9222":
         pytest.skip("a pinned request never swaps there")

@@ -109,7 +109,7 @@ def test_a_setting_that_shows_only_at_distant_positions_is_noticed(rig, model, c
         for service in (server, proxy):
             service.start()
         agent.send(proxy)
-        assert bool(restores(proxy)) is expected
+        assert (proxy.last_request()["reused_tokens"] > 400) is expected
     assert len(proxy.events("stored snapshots are not used")) >= (not is_kept)
 
 

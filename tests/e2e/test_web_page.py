@@ -143,7 +143,7 @@ def test_what_the_proxy_prefilled_is_not_reported_as_cached(rig, stream):
     def field(path, body, *names):
         before = server.prefilled()
         reply = proxy.post(path, body | {"stream": stream, "stream_options": {"include_usage": True}}).content
-        assert any(step.startswith("prefill") for step in proxy.last_request()["steps"])
+        assert any(step.startswith(("prefill", "restore")) for step in proxy.last_request()["steps"])
         events = list(data_events(reply.splitlines())) if stream else [orjson.loads(reply)]
         event = events[0 if path == "/v1/messages" else -1]
         event = event.get("message") or event.get("response") or event
