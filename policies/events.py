@@ -37,6 +37,7 @@ class ModelInfo:
     speculates: bool = False
     window_tokens: int | None = None  # from its file: 0 for no sliding window, None if that cannot be read
     settings: ServerSettings | None = None  # None where its command line is not known
+    is_private: bool = False  # the proxy has started it, on a port that no client knows
 
 
 PROBE_TEXT = " ".join(f"{number}{chr(ord('a') + number % 26)}" for number in range(100))

@@ -44,11 +44,12 @@ def decide(rules: Sequence[Rule], attempt: Attempt, server: Server) -> Decision:
 
 
 def wait_for_poll(attempt: Attempt, server: Server) -> Decision | None:
-    """To notice other clients. Skip it during a long prefill of ours, where old builds would block."""
+    """To notice other clients. The answer comes only between two batches, so it can make a request miss one."""
     if attempt.log or server.polled_tick > attempt.granted_tick:
         return None
-    is_prefilling = any(_is_in_long_prefill(other, server) for other in server.serving())
-    return Wait(for_poll=True) if server.has_foreign_work or not is_prefilling else None
+    is_private = server.info.is_private
+    would_delay = any(other.call if is_private else _is_in_long_prefill(other, server) for other in server.serving())
+    return Wait(for_poll=True) if server.has_foreign_work or not would_delay else None
 
 
 def stop_after_failure(attempt: Attempt, _: Server) -> Decision | None:

@@ -294,6 +294,7 @@ class Upstream:
             await asyncio.sleep(previous.busy_until - clock.now())
             readings, _ = await connection.read_slots()
         info = await connection.read_info(self.index, self._settings.ubatch, self._given_settings(model))
+        info = replace(info, is_private=self._settings.server is not None)
         self._connections[model], self.only_relays = connection, None
         await self._driver.connect(connection, ServerConnected(connection.id, info, readings, model is not None))
         log.info("connected", upstream=connection.label, slots=len(readings), context=info.context_tokens)

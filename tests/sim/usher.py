@@ -107,6 +107,7 @@ class Usher(Front):
             has_adapters=setup.has_adapters,
             window_tokens=setup.window if self.knows_flags or self.sees_folder or not setup.can_save else None,
             settings=ServerSettings.read(setup.flags(), {}) if self.knows_flags else None,
+            is_private=self.knows_flags,
         )
 
         def connected(readings):

@@ -5,20 +5,18 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from policies.flags.recommended import as_words
 from proxy.addresses import free_port
 from proxy.commands.local.service import Service, ServiceError
 from proxy.llama.client import ServerError
-from proxy.llama.server_command import ServerCommand
 
 
 @dataclass(frozen=True)
 class Stage:
     url: str  # where the agents connect
-    server_url: str
+    server_url: str  # where its counters are
     restart: Callable[[], None] | None = None
     api_key: str | None = None
 
@@ -68,12 +66,10 @@ class FreshServer:
     def proxied(self) -> Iterator[Stage]:
         # Snapshots go in a folder of their own, so that the arm starts cold and leaves nothing behind.
         with scratch_folder() as folder, scratch_folder(self.options.slot_dir) as slots:
-            given = ServerCommand([*self.command, "--slot-save-path", str(slots)])
-            server = server_service([*given.words, *as_words(given.flags_to_add(str(slots)))], folder)
-            options = ProxyOptions(self.options.api_key, slots, self.options.ubatch or given.settings.ubatch)
-            proxy = proxy_service(server.url, folder, options)
-            with running(server, proxy) as restart:
-                yield Stage(proxy.url, server.url, restart, self.options.api_key)
+            command = ["--", *self.command, "--metrics", "--slot-save-path", str(slots)]
+            proxy = proxy_service(None, folder, replace(self.options, slot_dir=None), *command)
+            with running(proxy) as restart:
+                yield Stage(proxy.url, proxy.url, restart, self.options.api_key)
 
 
 def server_service(command: Sequence[str], folder: Path) -> Service:
@@ -81,10 +77,13 @@ def server_service(command: Sequence[str], folder: Path) -> Service:
     return Service([*command, "--metrics", "--host", "127.0.0.1", "--port", str(port)], port, folder / "server.log")
 
 
-def proxy_service(upstream: str, folder: Path, options: ProxyOptions, *flags: str) -> Service:
+def proxy_service(upstream: str | None, folder: Path, options: ProxyOptions, *flags: str) -> Service:
+    """Without an upstream, the flags end in the server's command."""
     port = free_port()
     # -P: a folder named `proxy` in the working directory is not ours.
-    command = [sys.executable, "-P", "-m", "proxy", "serve", "--upstream", upstream, "--listen", f"127.0.0.1:{port}"]
+    command = [sys.executable, "-P", "-m", "proxy", "serve", "--listen", f"127.0.0.1:{port}"]
+    if upstream:
+        command += ["--upstream", upstream]
     if options.slot_dir:
         command += ["--slot-dir", str(options.slot_dir)]
     if options.ubatch:

@@ -22,20 +22,20 @@ class Counters:
         return Counters(self.prefilled - earlier.prefilled, self.decode_calls - earlier.decode_calls)
 
 
-async def read_counters(server: Llama) -> Counters:
+async def read_counters(server: Llama, *, refuses_proxy: bool = False) -> Counters:
     async with server.open("GET", "/metrics", server.credentials, None) as reply:
         body = await reply.read()
     if reply.status == 501:
         raise BenchError(f"{server.url} does not count what it prefills: start llama-server with --metrics")
     if reply.status != 200:
         raise Refused(reply.status, body)
+    if refuses_proxy and b"usher_requests_total" in body:
+        raise BenchError("give the URL of llama-server itself, not of a proxy")
     return parse_counters(body.decode(errors="replace"))
 
 
 def parse_counters(metrics: str) -> Counters:
     def counter(name: str) -> int:
-        if "usher_requests_total" in metrics:  # a proxy, which shows its server's counters too
-            raise BenchError("give the URL of llama-server itself, not of a proxy")
         if not (found := re.search(rf"^llamacpp:{name}(?:{{.*}})? (\S+)", metrics, re.MULTILINE)):
             raise BenchError(f"/metrics has no llamacpp:{name}: give the URL of llama-server itself, not of a proxy")
         return round(float(found[1]))  # from a million on it is printed as 1.23457e+06

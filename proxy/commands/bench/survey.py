@@ -35,7 +35,7 @@ def survey(stage: Stage, names: Sequence[str], seed: int) -> Survey:
 async def _survey(stage: Stage, names: Sequence[str], seed: int) -> Survey:
     async with open_session() as session:
         server = Llama(session, stage.server_url, bearer(stage.api_key))
-        await read_counters(server)
+        await read_counters(server, refuses_proxy=True)
         props = await server.get("/props")
         slots, context = props["total_slots"], props["default_generation_settings"]["n_ctx"]
         obstacles, voice = {}, None
