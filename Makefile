@@ -29,8 +29,8 @@ test-templates: .venv/dev
 	$(PYTEST) -m templates --build b11434
 
 test-clients: .venv/dev
-	$(BIN)/python -m tests.rig b9222
-	$(PYTEST) tests/clients
+	$(BIN)/python -m tests.rig b11434
+	$(PYTEST) tests/clients --build b11434
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -19,6 +19,7 @@ from tests.rig.builds import BUILDS
 
 MODEL = "hybrid"
 SLOTS = 4  # what llama-server has with no flags
+PLOTTED = ("swarm", "beside", "restart")
 README_PLOT = Path(__file__).parents[2] / "docs" / "benchmark.png"
 
 
@@ -34,13 +35,13 @@ def behind(front: fronts.Front, command: Sequence[str]) -> Iterator[Stage]:
 
 @click.command()
 @click.option("--build", type=click.Choice(BUILDS), default=BUILDS[-1], show_default=True)
-@click.option("--workload", "names", type=click.Choice(NAMES[1:]), multiple=True, default=NAMES[1:])
+@click.option("--workload", "names", type=click.Choice(NAMES[1:]), multiple=True, default=PLOTTED)
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), default=README_PLOT)
 @threads_option
 @repeats_option
 @json_option("peers")
 def main(build: str, names: tuple[str, ...], plot: Path, threads: int, repeats: int, json_path: Path) -> None:
-    """Every workload directly and through usher, and the swarm through other proxies too."""
+    """Workloads directly and through usher, and the swarm through other proxies too."""
     with orderly_exit():
         for name in ("nginx", *fronts.REQUIREMENTS):
             fronts.program(name)
@@ -64,8 +65,9 @@ def main(build: str, names: tuple[str, ...], plot: Path, threads: int, repeats: 
         print_comparison(rows)
         peers = list(fronts.REQUIREMENTS.values())
         save_json(json_path, {"build": build, "model": MODEL, "threads": threads, "peers": peers}, rows)
-        plot.parent.mkdir(parents=True, exist_ok=True)
-        write_plot(plot, rows, f"llama-server {build} on a CPU, a small random-weight model of Qwen3.5's architecture.")
+        if names == PLOTTED:
+            title = f"llama-server {build} on a CPU, a small random-weight model of Qwen3.5's architecture."
+            write_plot(plot, rows, title)
         raise_on_failures(rows)
 
 
