@@ -111,7 +111,10 @@ def restore(attempt: Attempt, server: Server) -> Decision | None:
     match = server.best_snapshot(job.scope, job.tokens, len(job.tokens) - 1)
     if match is None or not _allows_restore(match, server):
         return None
-    if not server.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - attempt.position, server.now):
+    # In a shared pool, a window's checkpoint can lose a position each time that a slot goes back to it.
+    is_worn = server.caps.shares_window_cells and attempt.cache.conversation not in (None, job.conversation)
+    position = 0 if is_worn and not attempt.log and match.reusable_tokens >= attempt.position else attempt.position
+    if not server.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - position, server.now):
         return None
     if _may_hold_more(match, attempt, server):
         # Asking costs a batch at most, while a restore would destroy the slot's checkpoints.

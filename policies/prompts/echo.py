@@ -57,6 +57,9 @@ def learn(echo: Echo, before: list[Json], reply: Json, after: list[Json], *, was
     seen, at, removed, latest = echo, 0, list[str](), _latest(before)
     for index, old in enumerate(before):
         new = after[at] if at < len(after) else {"role": ""}
+        if old == new:
+            at += 1
+            continue
         if old["role"] != new["role"]:
             if old["role"] == "assistant" or index < latest:
                 return echo

@@ -311,7 +311,7 @@ class Runner:
 
     def _queue_what_is_rendered(self) -> None:
         server = self.server
-        for job in list(server.rendering):
+        for job in [job for job in server.rendering if job.prompt not in self.being_rendered]:
             if (wanted := rendering.before_queueing(job, server)) is not None:
                 self._render(wanted, job)
                 continue

@@ -82,8 +82,6 @@ class Exchange(RoutedClient):
 
     async def forward(self, command: Send, connection: Connection) -> Answered | Failed:
         driver = self._fleet.driver
-        if self._is_chat and (conversation := driver.view(self.trace).conversation) is not None:
-            driver.guesses.see_request(conversation, self._chat or {})
         self._relay = Relay(self._incoming, command, driver, self.trace, self._own_prefill)
         result = await self._relay.run(connection.llama)
         return replace(result, next_source=self._guess()) if isinstance(result, Answered) else result
@@ -129,12 +127,10 @@ class Exchange(RoutedClient):
     def _guess(self) -> Guess | None:
         assert self._relay is not None
         reply, driver, conversation = self._relay.reply, self._fleet.driver, self.trace.job.conversation
-        if (
-            not self._is_chat
-            or conversation is None
-            or reply.error
-            or not (reply.text or reply.thoughts or reply.calls)
-        ):
+        if not self._is_chat or conversation is None:
+            return None
+        driver.guesses.see_request(conversation, self._chat or {})  # only now, so that it delays no first token
+        if reply.error or not (reply.text or reply.thoughts or reply.calls):
             return None
         held_tokens, echo = (reply.prompt_tokens or 0) + reply.reply_tokens - 1, self._incoming.dialect.usual_echo
         guess = Guess(self._client, self._chat or {}, reply.as_message(), not reply.is_finished, held_tokens, echo)

@@ -33,11 +33,21 @@ def main(threads, json_path):
             trials += [Trial(day, "direct", arms.direct), Trial(day, "usher", arms.proxied)]
         rows = compare(trials)
         print_markdown(
-            ["Template", "Arm", "Waited for / new", "The same, user messages", "Prefilled", "p95 first token", "Total"],
+            [
+                "Template",
+                "Arm",
+                "Waited for / new",
+                "The same, user messages",
+                "Prefilled",
+                "First token",
+                "p95",
+                "Total",
+            ],
             (
                 [
                     *(row.workload, row.arm, f"{row.waited_over_new:.2f}", f"{row.user_waited_over_new:.2f}"),
-                    *(f"{row.prefilled:,}", format_seconds(row.ttft_p95_seconds), format_seconds(row.total_seconds)),
+                    f"{row.prefilled:,}",
+                    *map(format_seconds, (row.ttft_p50_seconds, row.ttft_p95_seconds, row.total_seconds)),
                 ]
                 for row in rows
             ),

@@ -65,7 +65,8 @@ def test_a_cause_shows_during_the_prefill_and_outlasts_a_cancel_and_an_eviction(
     for name in "abcdefghijk":
         talk(name, 20).send(proxy)
     page.get_by_label("Misses and errors only").check()
-    expect(page.locator("#requests tbody")).to_have_count(3)
+    expect(page.locator("#requests")).to_contain_text("client_left")
+    expect(page.locator("#requests")).not_to_contain_text("new-conversation")
 
 
 def test_thoughts_are_blamed_only_where_there_are_some(rig, show):
