@@ -95,6 +95,8 @@ class Call:
             is_seen = isinstance(call, calls.Save) and self.usher.sees_folder
             if getattr(call, "pads_window", False):
                 state = self.server.files[call.name]
+                if call.is_scratch:  # only there does the size of the added cell matter
+                    result = result[0], result[1] + setup.machine.fixed_bytes // setup.window, result[2]
                 state.window_start, state.is_wrong = (
                     max(0, state.window_start - 1),
                     state.is_wrong or self.usher.pads_wrongly,
