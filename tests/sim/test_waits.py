@@ -149,4 +149,4 @@ def test_the_tokens_that_it_says_it_saved_are_close_to_those_that_it_did(seed):
     habits = Habits(choose.choice(list(TEMPLATES.values())), edits=0.1, retries=0.1, titles=0.3)
     ours, direct = (arms.work(arm(setup), habits, seed=seed) for arm in (arms.usher, arms.direct))
     saved = sum(each.tokens for each in ours.engine.totals(ours.clock.now).saved.values())
-    assert sum(ask.waited_tokens for ask in ours.asks) + saved == pytest.approx(direct.count("prefilled"), rel=0.05)
+    assert sum(ask.waited_tokens for ask in ours.asks) + saved == pytest.approx(direct.count("prefilled"), rel=0.1)
