@@ -34,7 +34,7 @@ def is_wrapper(program: str) -> bool:
 
 def with_name_for_shell(words: Sequence[str]) -> tuple[str, ...]:
     """After `sh -c SCRIPT`, the next word is the script's name, so that would swallow the first added flag."""
-    is_inline = len(words) >= 3 and any(Path(word).stem in _SHELLS for word in words[:-2])
+    is_inline = len(words) >= 3 and Path(words[-3]).stem in _SHELLS
     return (*words, "sh") if is_inline and re.fullmatch(r"-\w*c", words[-2]) else tuple(words)
 
 

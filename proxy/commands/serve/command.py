@@ -20,7 +20,7 @@ from proxy.commands import options
 from proxy.commands.serve import lifecycle
 from proxy.commands.serve.options import WHAT_IT_DOES, Option, ProxyCommand, group, shared
 from proxy.folders import default_slot_dir
-from proxy.llama.server_command import ServerCommand
+from proxy.llama.server_command import ServerCommand, is_server
 from proxy.llama.wrappers import BadWrapper, is_wrapper, look_inside, refuse_container, with_name_for_shell
 from proxy.settings import Front, Settings
 from proxy.telemetry import logs
@@ -93,7 +93,7 @@ def serve(words: tuple[str, ...], upstream: tuple[str, ...], listen: tuple[str, 
     upstreams = () if words else tuple(dict.fromkeys(upstream or [options.usual_server()]))
     _refuse_loop(upstreams, *listen)
     with _explaining_failures():
-        command = _read_command(words) if words else None
+        command = _read_command(words, is_plain=any(map(is_server, words[1:]))) if words else None
         _start(Settings(upstream=upstreams, front=Front(listen[:1], listen[1]), **values), command)
 
 
@@ -106,13 +106,14 @@ def _explaining_failures() -> Iterator[None]:
         raise click.ClickException(str(error)) from None
 
 
-def _read_command(words: tuple[str, ...]) -> ServerCommand:
+def _read_command(words: tuple[str, ...], *, is_plain: bool = False) -> ServerCommand:
+    """`is_plain` takes the words as they stand, and spares a wrapper its trial run."""
     refuse_container(words)
     if (program := shutil.which(words[0])) is None:
         raise click.UsageError(f"cannot find the program {words[0]!r}")
     words = (program if Path(program).suffix else words[0], *words[1:])  # Windows finds a batch file only by its suffix
     words = with_name_for_shell(words)
-    return ServerCommand(words, look_inside(words) if is_wrapper(words[0]) else None)
+    return ServerCommand(words, look_inside(words) if not is_plain and is_wrapper(words[0]) else None)
 
 
 def _front_of(command: ServerCommand, listen: tuple[str, int] | None) -> Front:
