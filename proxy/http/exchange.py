@@ -126,7 +126,8 @@ class Exchange(RoutedClient):
 
     def _guess(self) -> Guess | None:
         assert self._relay is not None
-        reply, driver, conversation = self._relay.reply, self._fleet.driver, self.trace.job.conversation
+        reply, driver = self._relay.reply, self._fleet.driver
+        conversation = driver.view(self.trace).conversation
         if not self._is_chat or conversation is None:
             return None
         driver.guesses.see_request(conversation, self._chat or {})  # only now, so that it delays no first token
