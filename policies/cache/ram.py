@@ -1,6 +1,7 @@
 """What llama-server's own RAM cache is believed to hold. Unlike a file, it keeps checkpoints and draft state."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from policies.cache.capabilities import Capabilities
@@ -36,12 +37,19 @@ class RamCache:
         self.entries[cache.conversation] = entry
         self._tree.put(entry, key, entry.tokens)
 
-    def put_copy(self, cache: SlotCache) -> Conversation:
-        """Of a slot that goes on. Returns a finished stand-in for its conversation, under which it is listed."""
-        assert cache.conversation is not None
-        stand_in = replace(cache.conversation, role=Role.SIDE, is_running=False)
-        self.put(replace(cache, conversation=stand_in), "")
-        return stand_in
+    def put_copy(self, cache: SlotCache) -> None:
+        """Of a conversation that goes on differently. It is listed under a finished stand-in for that conversation."""
+        if cache.conversation is not None and not self.has_copy_of(cache):
+            stand_in = replace(cache.conversation, role=Role.SIDE, is_running=False)
+            self.put(replace(cache, conversation=stand_in), "")
+
+    def has_copy_of(self, cache: SlotCache) -> bool:
+        return cache.conversation is not None and any(
+            each.prompt is cache.prompt for each in self.copies_of(cache.conversation)
+        )
+
+    def copies_of(self, conversation: Conversation) -> Iterator[SlotCache]:
+        return (entry for key, entry in self.entries.items() if key.id == conversation.id and key is not conversation)
 
     def take(self, conversation: Conversation) -> SlotCache | None:
         self._tree.remove(entry := self.entries.pop(conversation, None))

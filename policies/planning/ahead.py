@@ -33,7 +33,7 @@ def keeping_seconds(forecast: Forecast, slot: Slot, server: Server) -> float | N
     base, tokens, cache = forecast.base.tokens, forecast.prompt.tokens, slot.cache
     assert base is not None and tokens is not None
     lost = len(base) - common_prefix(base, tokens)
-    if forecast.kept_as or cache.prompt is not forecast.base or lost <= MIN_GAIN_TOKENS:
+    if cache.prompt is not forecast.base or server.ram.has_copy_of(cache) or lost <= MIN_GAIN_TOKENS:
         return 0.0
     if (seconds := server.costs.swap_seconds(cache.held_tokens, server.now)) >= server.costs.prefill_seconds(lost):
         return 0.0
@@ -130,6 +130,7 @@ RULES: tuple[Rule, ...] = (
     _yield_to_a_request,
     wait_for_poll,
     _load_a_snapshot,
+    tiers.load_an_earlier_state,
     tiers.load_from_ram,
     _keep_the_old_state,
     _restore,

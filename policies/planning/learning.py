@@ -80,8 +80,8 @@ def observe_assignment(attempt: Attempt, server: Server) -> None:
 
 def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> None:
     job, result, cache, caps = attempt.job, entry.result, slot.cache, server.caps
-    if call is COPY_TO_RAM and job.forecast is not None and entry.failure is Failure.REFUSED:
-        job.forecast.kept_as = server.ram.put_copy(cache)
+    if call is COPY_TO_RAM and entry.failure is Failure.REFUSED:
+        server.ram.put_copy(cache)
         server.costs.swap.observe(cache.held_tokens, server.now - entry.at, server.now)
     elif entry.step.is_experiment:
         server.forget(slot, call.end)
@@ -159,6 +159,13 @@ def _observe_reuse(cache: SlotCache, tokens: "Tokens | None", reused: int, serve
     known = cache.known_tokens
     shared = common_prefix(known, tokens) if tokens is not None else len(known)
     own = cache.held_tokens if shared == len(known) and cache.is_known else shared
+    if (
+        server.caps.has_ram_tier
+        and cache.prompt is not None
+        and cache.ending is Ending.REPLY
+        and own * 2 < cache.held_tokens
+    ):
+        server.ram.put_copy(cache)  # the server did, before so deep an edit
     cache.is_approximate |= reused > own and server.has_shifted  # the rest came from the RAM cache
     if not reused:
         cache.is_approximate = cache.was_restored = False

@@ -2,8 +2,9 @@
 
 from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.memory import NO_CHECKPOINTS
-from policies.cache.slot_cache import Ending, Persisted, SlotCache
+from policies.cache.slot_cache import Ending, Persisted, Prompt, SlotCache
 from policies.calls import Erase, Prefill, Save
+from policies.conversations.registry import Conversation
 from policies.planning import tiers
 from policies.planning.rules import (
     Decision,
@@ -49,7 +50,10 @@ def quiet_delay(cache: SlotCache, server: Server) -> float | None:
     unsaved = conversation.prompt_tokens - saved
     if unsaved < max(_QUIET_MIN_TOKENS, (_GROWTH - 1) * saved) or cache.ending is Ending.CUT_SHORT:
         return None
-    return max(_QUIET_S, _QUIET_SAVES * costs.save.seconds(cache.held_tokens, server.now))
+    seconds = costs.save.seconds(cache.held_tokens, server.now)
+    if (end := _proven_end(cache.conversation, cache.prompt, server)) is not None:  # rewound, and prefilled again
+        seconds += 2 * costs.call_seconds + costs.prefill_seconds(cache.held_tokens - end)
+    return max(_QUIET_S, _QUIET_SAVES * seconds)
 
 
 def loses_reply(cache: SlotCache, server: Server) -> bool:
@@ -67,12 +71,23 @@ def cuts_to_keep(job: Job, server: Server) -> list[int]:
     assert cuts is not None
     if server.caps.memory.restores_in_part:
         return [cuts.tail]
-    forecast = server.forecasts.pending.get(job.conversation) if job.conversation else None
-    if forecast is not None and forecast.prompt is job.prompt and not forecast.record.is_proven:
-        # One wrong token would make the whole file useless.
-        return [common_prefix(forecast.base.tokens or pack(), job.tokens or pack())]
+    if (end := _proven_end(job.conversation, job.prompt, server)) is not None:
+        return [end]
     is_quick = save.seconds(cuts.last_user, server.now) < GUESS_S and not server.caps.shares_window_cells
     return sorted({cuts.tail, cuts.next_user_turn, *[cuts.last_user] * is_quick}, reverse=True)
+
+
+def _proven_end(conversation: Conversation | None, prompt: Prompt | None, server: Server) -> int | None:
+    """Where the file of a doubtful guess must end, since one wrong token would make all of it useless."""
+    forecast = server.forecasts.pending.get(conversation) if conversation else None
+    if (
+        forecast is None
+        or forecast.prompt is not prompt
+        or forecast.record.is_proven
+        or server.caps.memory.restores_in_part
+    ):
+        return None
+    return common_prefix(forecast.base.tokens or pack(), prompt.tokens or pack())
 
 
 def note_done(job: Job, cache: SlotCache) -> None:

@@ -146,6 +146,7 @@ RULES: tuple[Rule, ...] = (
     _wait_for_siblings,
     _empty_all_for_new_adapters,
     _erase_unsafe_state,
+    tiers.load_an_earlier_state,
     tiers.load_from_ram,
     tiers.avoid_a_needless_swap,
     _forward_what_cannot_be_warmed,

@@ -25,49 +25,62 @@ def may_land_anywhere(job: Job, has_slot: bool) -> bool:
     return not has_slot or not job.request.can_be_pinned or job.request.width != 1
 
 
+def load_an_earlier_state(attempt: Attempt, server: Server) -> Decision | None:
+    """The RAM cache may hold the conversation as it was before a guess or an edit."""
+    job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
+    if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
+        return None
+    entry = max(server.ram.copies_of(conversation), key=lambda each: server.reusable(job, each), default=None)
+    if entry is None or (reusable := server.reusable(job, entry)) * 4 < entry.held_tokens:
+        return None
+    latest, costs = server.ram.entries.get(conversation), server.costs
+    gain = reusable - (server.reusable(job, latest) if latest else attempt.position) - MIN_GAIN_TOKENS
+    if costs.prefill_seconds(gain) <= costs.swap_seconds(entry.held_tokens, server.now):
+        return None
+    if not server.swap_pays(entry.held_tokens):
+        return None
+    # A state that has answered a request is kept, as the server alone would keep it. A guess is dropped.
+    left = slot.cache
+    is_answered = left.prompt is not None and left.ending is Ending.REPLY
+    is_kept = is_answered and server.would_swap(left, job) and server.fits_ram(left, entry.conversation)
+
+    def expect_it(_: object) -> None:
+        assert entry.conversation is not None
+        server.ram.take(entry.conversation)
+        if is_kept:
+            server.ram.put_copy(left)
+        _expect(entry, attempt, server)
+
+    erase = [Step("scrub", Erase(), "scrub")] * (not is_kept and not attempt.swapped_tokens and server.caps.can_save)
+    return [*erase, Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
+
+
 def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
     """The server looks there only if the slot holds something, and the prompt would keep under half of it."""
     job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
     if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
         return None
-    entry = server.ram.take(conversation)
-    is_whole = entry is not None and job.extends and (job.goal is Goal.SERVE or entry.prompt is job.prompt)
-    shared = 0 if entry is None else common_prefix(entry.tokens, job.tokens or entry.tokens)
-    shared = entry.held_tokens if entry is not None and is_whole else shared
-    if (old := _state_before_the_guess(attempt, entry, server)) is not None:
-        entry, shared = old, server.reusable(job, old)
-    if entry is None or shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
+    if (entry := server.ram.take(conversation)) is None:
+        return None
+    is_whole = job.extends and (job.goal is Goal.SERVE or entry.prompt is job.prompt)
+    shared = entry.held_tokens if is_whole else common_prefix(entry.tokens, job.tokens or entry.tokens)
+    if shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
         return None
     if not server.swap_pays(entry.held_tokens):
         return None
-
-    def expect_it(_: object = None) -> None:
-        assert entry is not None
-        server.replace(slot, entry)
-        attempt.position = server.reusable(job, entry)
-        attempt.swapped_tokens += entry.held_tokens
-
-    is_dropped = old is not None or server.is_parting  # what the slot holds now
-    if is_dropped or not server.would_swap(slot.cache, job):
-        erase = [Step("scrub", Erase(), "scrub")] * is_dropped
-        return [*erase, Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=expect_it)]
-    expect_it()
+    if server.is_parting or not server.would_swap(slot.cache, job):
+        swap = Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=lambda _: _expect(entry, attempt, server))
+        return [*[Step("scrub", Erase(), "scrub")] * server.is_parting, swap]
+    _expect(entry, attempt, server)
     return None
 
 
-def _state_before_the_guess(attempt: Attempt, latest: SlotCache | None, server: Server) -> SlotCache | None:
-    """Takes it from the RAM cache, if it suits this request better than what was worked ahead."""
-    job, forecast = (
-        attempt.job,
-        server.forecasts.pending.get(attempt.job.conversation) if attempt.job.conversation else None,
-    )
-    if job.goal is not Goal.SERVE or forecast is None or forecast.kept_as not in server.ram.entries:
-        return None
-    assert forecast.kept_as is not None
-    old = server.ram.entries[forecast.kept_as]
-    gain = server.reusable(job, old) - (server.reusable(job, latest) if latest else attempt.position)
-    pays = server.costs.prefill_seconds(gain - MIN_GAIN_TOKENS) > server.costs.swap_seconds(old.held_tokens, server.now)
-    return server.ram.take(forecast.kept_as) if pays else None
+def _expect(entry: SlotCache, attempt: Attempt, server: Server) -> None:
+    """The next prompt makes the server load this entry."""
+    assert attempt.slot is not None
+    server.replace(attempt.slot, entry)
+    attempt.position = server.reusable(attempt.job, entry)
+    attempt.swapped_tokens += entry.held_tokens
 
 
 def avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:
@@ -121,6 +134,8 @@ def restore(attempt: Attempt, server: Server) -> Decision | None:
         end = min(stops.other_stops(attempt, match.reusable_tokens, server), default=job.cut_points.tail)
         loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
         least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
+        if job.goal is Goal.WARM:  # nobody waits, so the checkpoints are worth more
+            least = min(least, match.reusable_tokens // 2)
         return stops.prefill_to(max(end, match.reusable_tokens), attempt, server, min_reuse=least)
     is_wanted_in_ram, size = attempt.swapped_tokens and attempt.cache.prompt is None, match.reusable_tokens
     is_fragile = server.caps.shares_window_cells and size + 1 < len(job.tokens)
@@ -151,7 +166,8 @@ def _may_hold_more(match: Match, attempt: Attempt, server: Server) -> bool:
     gain = rest if known == len(cache.known_tokens) else known - match.reusable_tokens
     gain_s = costs.prefill_seconds(gain) + costs.restore.seconds(match.snapshot.held_tokens, server.now)
     is_unsure = server.caps.memory.uses_checkpoints or cache.ending is not Ending.EXACT
-    return is_unsure and not cache.is_empty and 2 * gain_s > costs.prefill_seconds(min(BATCH_TOKENS, len(job.tokens)))
+    pays = job.goal is Goal.WARM or 2 * gain_s > costs.prefill_seconds(min(BATCH_TOKENS, len(job.tokens)))
+    return is_unsure and not cache.is_empty and pays
 
 
 def _allows_restore(match: Match, server: Server) -> bool:

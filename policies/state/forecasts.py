@@ -31,7 +31,6 @@ class Forecast:
     end: int = 0  # of what has been prefilled for it
     prefilled_tokens: int = 0
     left: object = None  # the tokens that its slot held when the work was done
-    kept_as: Conversation | None = None  # in the RAM cache: the state that answered `base`
     returned_at: float = 0.0  # the start of the last pause in which it was brought back to a slot
 
     @property

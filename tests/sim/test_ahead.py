@@ -150,3 +150,37 @@ def test_what_only_sounds_like_a_title_does_not_wait_beside_free_slots():
     )
     front.clock.finish(arms.asking(front, long), arms.asking(front, side))
     assert side.first_token_s < 1
+
+
+@pytest.mark.parametrize("fits_both", [True, False])
+def test_a_client_that_takes_its_message_back_finds_the_old_state_and_then_the_new_one(fits_both):
+    last = after_a_long_loop(front := arms.usher(one_slot(ram_mib=32768 if fits_both else 8192)))
+    onwards = last.chat.then(last.reply, Message("user", text(100)))
+    answered = ask_after(front, 600, onwards)
+    assert ask_after(front, 0, last.chat.then(last.reply, Message("tool", text(100)))).waited_tokens < 200
+    again = ask_after(front, 0, onwards.then(answered.reply, Message("user", text(100))))
+    assert (again.waited_tokens < 300) == fits_both
+
+
+@pytest.mark.parametrize("machine", [HYBRID, MACHINES["cpu-experts"]], ids=["hybrid", "swa"])
+def test_it_restores_no_file_over_the_checkpoints_that_a_compaction_needs(machine):
+    def reused(front):
+        chat = Chat(TEMPLATES["rewriting"], (Message("system", text(9000)), Message("user", text(4000))))
+        for result_tokens, pause_s in ((300, 120), *[(4000, 0)] * 14):
+            call = Message("assistant", text(50), text(200), calls_tool=True)
+            front.clock.finish(arms.asking(front, ask := Ask(chat, call, hints=Hints(1))))
+            front.clock.finish(arms.sleeping(pause_s))
+            chat = chat.then(ask.reply, Message("tool", text(result_tokens)))
+        front.clock.finish(arms.asking(front, Ask(chat, Message("assistant", text(50), text(200)), hints=Hints(1))))
+        return ask_after(front, 600, replace(chat, messages=(chat.messages[0], Message("user", text(2000)))))
+
+    assert reused(arms.usher(one_slot(machine))).task.reused >= reused(arms.direct(one_slot(machine))).task.reused > 0
+
+
+@pytest.mark.parametrize("pause_s", range(2, 7))
+def test_a_short_pause_is_not_used_to_rewind_a_first_reply(pause_s):
+    front = arms.usher(one_slot(HYBRID))
+    chat = Chat(TEMPLATES["keeping"], (Message("system", text(11000)), Message("user", text(100))))
+    front.clock.finish(arms.asking(front, first := Ask(chat, Message("assistant", text(150), text(50), True))))
+    assert ask_after(front, pause_s, chat.then(first.reply, Message("tool", text(50))), Hints()).waited_tokens < 80
+    assert not any(step.startswith("save") for chore in front.chores for step in chore.steps)
