@@ -246,11 +246,16 @@ def test_proxies_share_a_folder_its_limits_and_its_cleaning(rig):
         return rig.proxy(None, "--slot-dir", rig.slot_dir, "--slot-dir-size", "4MB", "--", *command)
 
     proxies = start(), start("--rope-freq-base", "50000")
-    for name in "ab":
+
+    def agreed_totals():
+        return eventually(lambda: (both := [p.status()["snapshots"] for p in proxies])[0] == both[1] and both[0])
+
+    for name in "abc":
         for proxy in proxies:
+            before = agreed_totals()["written_bytes"]
             talk(name, 400).send(proxy)
-    totals = eventually(lambda: (both := [p.status()["snapshots"] for p in proxies])[0] == both[1] and both[0])
-    assert totals["persistent"] and totals["written_bytes"] > 5e6
+            eventually(lambda before=before: agreed_totals()["written_bytes"] > before + 1e6)
+    assert agreed_totals()["persistent"]
     eventually(lambda: 0 < sum(path.stat().st_size for path in rig.slot_dir.glob("*.bin")) <= 4e6)
 
     def usher_snapshots(action):
