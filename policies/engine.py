@@ -10,7 +10,7 @@ from policies.cache.catalog import Catalog
 from policies.cache.slot_cache import Prompt, Scope
 from policies.conversations.misses import Before
 from policies.conversations.registry import Conversations
-from policies.scheduling import polling
+from policies.scheduling import polling, progress
 from policies.scheduling.balancing import expected_wait_seconds
 from policies.scheduling.describing import describe_job, describe_server
 from policies.scheduling.endings import Endings, Limits
@@ -190,7 +190,7 @@ class Engine:
 
     def _call_progressed(self, event: events.CallProgressed) -> list[Runner]:
         runner, attempt = self._attempt(event.ticket)
-        return [runner] if runner.call_progressed(attempt, event) else []
+        return [runner] if progress.note(attempt, event, runner.server) else []
 
     def _run_suspected(self, event: events.RunSuspected) -> list[Runner]:
         runner, attempt = self._attempt(event.ticket)

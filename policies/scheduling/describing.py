@@ -1,7 +1,6 @@
 """Builds the views of jobs and servers."""
 
 import itertools
-from dataclasses import replace
 
 from policies.cache.capabilities import advice
 from policies.calls import Answered, Failure, Forward, Prefilled, Restore
@@ -30,13 +29,7 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
         prefilled_at = first_token_at or job.spans[-1].end or 0.0  # or it was cancelled then
         seconds += answer.prefill_seconds or max(0.0, prefilled_at - attempt.forwarded.at)
     size = answer.prompt_tokens or 0 if is_answered and answer.reused_tokens is not None else 0
-    circumstances = _circumstances(job, entries, size, prefilled, seconds)
-    if circumstances is not None and server is not None:
-        circumstances = replace(
-            circumstances,
-            is_caching_off=job.request.refuses_cache or server.caps.ignores_cache,
-            rewinds_anywhere=server.caps.memory.name == "anywhere",
-        )
+    circumstances = _circumstances(job, entries, size, prefilled, seconds, server)
     miss = explain(circumstances) if circumstances else None
     return JobView(
         conversation=job.conversation.id if job.conversation else None,
@@ -118,7 +111,9 @@ def _divergence(job: Job) -> int | None:
     return common_prefix(job.previous.tokens, job.tokens)
 
 
-def _circumstances(job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float) -> Circumstances | None:
+def _circumstances(
+    job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float, server: Server | None
+) -> Circumstances | None:
     """Without the server's counts they go by what the first call that computes is expected to reuse."""
     computing = (e for e in entries if isinstance(e.step.call, Forward) or getattr(e.step.call, "is_for_client", False))
     if job.goal is not Goal.SERVE or job.conversation is None or (first := next(computing, None)) is None:
@@ -137,6 +132,8 @@ def _circumstances(job: Job, entries: list[Entry], size: int, prefilled: int, se
         kept_slot=attempt.own_slot is not None and attempt.reason in (Reason.WARM, Reason.SERVER, Reason.CLIENT),
         restore_failed=any(entry.failure or entry.was_useless for entry in restores),
         history_tokens=job.cut_points.last_reply if job.cut_points and has_history else 0,
+        is_caching_off=job.request.refuses_cache or (server is not None and server.caps.ignores_cache),
+        rewinds_anywhere=server is not None and server.caps.memory.name == "anywhere",
     )
 
 

@@ -8,18 +8,18 @@ from policies.cache.capabilities import advice
 from policies.cache.slot_cache import Prompt
 from policies.calls import Answered, Erase, Failed, Failure, Forward, Prefilled, Restore, Result, Save
 from policies.commands import Cancel, CloseServer, Count, Render, Send, ServerReady
-from policies.events import CallProgressed, Request
-from policies.planning import ahead, calibrate, check, inference, learning, persist, recover, rendering, serve
+from policies.events import Request
+from policies.planning import ahead, calibrate, check, learning, persist, recover, rendering, serve
 from policies.planning.rules import Decision, RenderFirst, Rule, Wait, decide
-from policies.scheduling import exclusion, polling, precedence, savings, sending
+from policies.scheduling import exclusion, polling, precedence, progress, savings, sending
 from policies.scheduling.dispatch import Dispatcher
 from policies.scheduling.endings import Endings
 from policies.scheduling.idle import IdleWork
 from policies.state import pool
-from policies.state.jobs import Attempt, Entry, Goal, Job, Phase
+from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.server import Server
 from policies.state.slots import LATE_START_S
-from policies.views import Activity, Loss, LossKind, Verdict
+from policies.views import Loss, LossKind, Verdict
 
 _PLANNERS: dict[tuple[Goal, Phase], tuple[Rule, ...]] = {
     (Goal.SERVE, Phase.PREPARING): serve.RULES,
@@ -109,36 +109,11 @@ class Runner:
         if not isinstance(call, Forward) or verdict is Verdict.LEFT:
             self._conclude(attempt)
 
-    def call_progressed(self, attempt: Attempt, event: CallProgressed, busy_s: float = 0.0) -> bool:
-        """Whether anything may now move that could not before. `busy_s` is how long the server has been at it."""
-        server, entry, call = self.server, attempt.log[-1], attempt.call
-        assert call is not None
-        is_news = (
-            not call.has_started
-            or event.is_varied != entry.is_varied
-            or (event.reply_tokens > 0 and not entry.reply_tokens)
-        )
-        server.progress_at = server.now
-        if not call.has_started:
-            server.vain_polls = 0
-        self._table.call_started(attempt)
-        self._count_prefill(entry, attempt, event.prefilled_tokens)
-        if event.reply_tokens and not entry.reply_tokens:
-            attempt.job.show(Activity.GENERATE, server.now)
-        entry.reply_tokens, entry.is_varied = event.reply_tokens, event.is_varied
-        entry.was_varied |= event.is_varied
-        if entry.launched_at is None:
-            entry.launched_at = max(entry.at, server.now - busy_s)
-            inference.observe_swap(entry, attempt, server)
-            if entry.slot is not None:
-                learning.observe_launch(entry.slot, entry, server)
-        return is_news
-
     def call_ended(self, attempt: Attempt, result: Result) -> None:
         server, entry, job = self.server, attempt.log[-1], attempt.job
         entry.result, attempt.ticket = result, None
         if isinstance(result, Prefilled | Answered):
-            self._note_computed(attempt, result)
+            progress.note_computed(attempt, result, server)
         is_clean = not isinstance(result, Failed) or result.kind.is_clean
         assert attempt.call is not None
         server.vain_polls = 0 if attempt.call.is_unpinned or not is_clean else server.vain_polls
@@ -365,28 +340,6 @@ class Runner:
     def _ticket(self, subject: Ticketed) -> int:
         self._tickets[ticket := next(self._ids)] = self, subject
         return ticket
-
-    def _note_computed(self, attempt: Attempt, result: Prefilled | Answered) -> None:
-        entry = attempt.log[-1]
-        if isinstance(result, Prefilled):
-            self.server.costs.observe_prefill(result.prefilled_tokens, result.seconds, had_company=attempt.had_company)
-            if not entry.step.is_experiment:
-                self.server.tally("chunks")
-            progress, busy_s = CallProgressed(0, result.prefilled_tokens), result.seconds
-        else:
-            prefilled = max(0, (result.prompt_tokens or 0) - (result.reused_tokens or 0))
-            progress = CallProgressed(0, prefilled, result.reply_tokens, result.is_varied)
-            busy_s = (result.prefill_seconds or math.inf) + (result.reply_seconds or 0)
-            if not entry.reply_tokens and attempt.job.request.generates:  # it came whole
-                started_at = max(entry.at, self.server.now - (result.reply_seconds or 0))
-                attempt.job.show(Activity.GENERATE, started_at)
-        self.call_progressed(attempt, progress, busy_s)
-
-    def _count_prefill(self, entry: Entry, attempt: Attempt, total: int) -> None:
-        if (new := total - entry.prefilled_tokens) > 0:
-            self.server.tally("tokens_prefilled", amount=new)
-            entry.prefilled_tokens = total
-            ahead.count(entry, attempt, new, self.server)
 
     def _report(self) -> None:
         server = self.server

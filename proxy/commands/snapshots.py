@@ -15,7 +15,7 @@ from rich.table import Table
 from policies.records import NAME_PREFIX, Kind
 from proxy.commands.serve.options import FOLDER
 from proxy.folders import default_slot_dir
-from proxy.storage.index import FILE_NAME, Index, NewerFormat
+from proxy.storage.index import FILE_NAME, Damaged, Index, NewerFormat
 from proxy.storage.runs import living_runs
 from proxy.storage.store import delete_file
 
@@ -85,8 +85,8 @@ def _opened(folder: Path, *, discards_damaged: bool = False) -> Iterator[Index]:
     try:
         try:
             index = Index(path if path.exists() else None)
-        except sqlite3.DatabaseError as error:
-            if not discards_damaged or isinstance(error, sqlite3.OperationalError):  # locked or read-only
+        except Damaged:
+            if not discards_damaged:
                 raise
             path.unlink()
             index = Index(None)

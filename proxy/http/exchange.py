@@ -164,7 +164,7 @@ class Exchange(RoutedClient):
             task=text_of(last[-1:] if isinstance(last, list) else last),  # reminders come first, as parts of their own
             client=self._client,
             is_stream=incoming.is_stream,
-            refuses_cache=incoming.fields.get("cache_prompt") is False,
+            refuses_cache=incoming.refuses_cache,
             lora=incoming.lora,
             client_slot=incoming.client_slot,
             can_be_pinned=incoming.dialect.can_be_pinned,

@@ -53,6 +53,10 @@ class Incoming:
         return self.fields.get("stream") is True
 
     @property
+    def refuses_cache(self) -> bool:
+        return self.fields.get("cache_prompt") is False
+
+    @property
     def client_slot(self) -> int | None:
         slot = bodies.integer(self.fields, "id_slot") if self.dialect.can_be_pinned else None
         return None if slot == -1 else slot
@@ -88,7 +92,7 @@ class Incoming:
     def read_prompt(self) -> None:
         with contextlib.suppress(TypeError, KeyError, AttributeError, IndexError):
             self.prompt = self.dialect.prompt(self.fields)
-        if self.prompt is not None and self.fields.get("cache_prompt") is False:
+        if self.prompt is not None and self.refuses_cache:
             self.prompt = Prompt(self.prompt.fingerprint)  # the server will recompute it all, so warming is wasted
 
 

@@ -49,6 +49,10 @@ class NewerFormat(Exception):
     """The index was written by a later release."""
 
 
+class Damaged(sqlite3.DatabaseError):
+    """The file is no index any more, as opposed to one that is locked, read-only or on a full disk."""
+
+
 class Index:
     def __init__(self, path: Path | None, run: str = "") -> None:
         """Without a path it lasts for this run only."""
@@ -64,8 +68,10 @@ class Index:
                 time.sleep(_BUSY_S / 20)
             else:
                 self._migrate()
-        except BaseException:
+        except BaseException as error:
             self._db.close()
+            if isinstance(error, sqlite3.DatabaseError) and not isinstance(error, sqlite3.OperationalError):
+                raise Damaged(str(error)) from None
             raise
 
     def _migrate(self) -> None:

@@ -14,7 +14,7 @@ import psutil
 from policies.events import StoreChanged, StoreOpened
 from policies.records import NAME_PREFIX, Snapshot, StoredModel
 from proxy import system
-from proxy.storage.index import FILE_NAME, Index, NewerFormat
+from proxy.storage.index import FILE_NAME, Damaged, Index, NewerFormat
 from proxy.storage.runs import Run, living_runs
 from proxy.telemetry.logs import log, warn_once
 
@@ -164,9 +164,7 @@ class Store:
             self._run.enter(self.folder)
             try:
                 index = Index(path, self._run.id)
-            except sqlite3.DatabaseError as error:
-                if isinstance(error, sqlite3.OperationalError):  # locked, read-only or full, but not damaged
-                    raise
+            except Damaged:
                 log.warning("snapshot index damaged", kept_as=str(path.replace(path.with_suffix(".damaged"))))
                 index = Index(path, self._run.id)
         except (OSError, sqlite3.Error, NewerFormat) as error:

@@ -60,8 +60,9 @@ It goes before servers that are running already, or starts the command after --.
 @click.argument("words", nargs=-1, required=True, metavar="COMMAND...")
 def run(words: tuple[str, ...], listen: tuple[str, int] | None, **values: Any) -> None:
     with _explaining_failures():
-        command = _read_command(words)
-        if _ONLY_PRINT & set(words):
+        only_prints = bool(_ONLY_PRINT & set(words))
+        command = _read_command(words, is_plain=only_prints)
+        if only_prints:
             sys.exit(subprocess.call(words))
         _start(Settings(upstream=(), front=_front_of(command, listen), **values), command)
 

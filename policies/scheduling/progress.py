@@ -1,0 +1,52 @@
+"""Books how far a call has come: its start, its tokens and its cost."""
+
+import math
+
+from policies.calls import Answered, Prefilled
+from policies.events import CallProgressed
+from policies.planning import ahead, inference, learning
+from policies.state.jobs import Attempt
+from policies.state.server import Server
+from policies.views import Activity
+
+
+def note(attempt: Attempt, event: CallProgressed, server: Server, busy_s: float = 0.0) -> bool:
+    """Whether anything may now move that could not before. `busy_s` is how long the server has been at it."""
+    entry, call = attempt.log[-1], attempt.call
+    assert call is not None
+    is_first_token = event.reply_tokens > 0 and not entry.reply_tokens
+    is_news = not call.has_started or event.is_varied != entry.is_varied or is_first_token
+    server.progress_at = server.now
+    if not call.has_started:
+        server.vain_polls = 0
+    server.table.call_started(attempt)
+    if (new := event.prefilled_tokens - entry.prefilled_tokens) > 0:
+        server.tally("tokens_prefilled", amount=new)
+        entry.prefilled_tokens = event.prefilled_tokens
+        ahead.count(entry, attempt, new, server)
+    if is_first_token:
+        attempt.job.show(Activity.GENERATE, server.now)
+    entry.reply_tokens, entry.is_varied = event.reply_tokens, event.is_varied
+    entry.was_varied |= event.is_varied
+    if entry.launched_at is None:
+        entry.launched_at = max(entry.at, server.now - busy_s)
+        inference.observe_swap(entry, attempt, server)
+        if entry.slot is not None:
+            learning.observe_launch(entry.slot, entry, server)
+    return is_news
+
+
+def note_computed(attempt: Attempt, result: Prefilled | Answered, server: Server) -> None:
+    """A call has ended, perhaps without having reported any progress."""
+    entry = attempt.log[-1]
+    if isinstance(result, Prefilled):
+        server.costs.observe_prefill(result.prefilled_tokens, result.seconds, had_company=attempt.had_company)
+        if not entry.step.is_experiment:
+            server.tally("chunks")
+        note(attempt, CallProgressed(0, result.prefilled_tokens), server, result.seconds)
+        return
+    if not entry.reply_tokens and attempt.job.request.generates:  # it came whole
+        attempt.job.show(Activity.GENERATE, max(entry.at, server.now - (result.reply_seconds or 0)))
+    prefilled = max(0, (result.prompt_tokens or 0) - (result.reused_tokens or 0))
+    busy_s = (result.prefill_seconds or math.inf) + (result.reply_seconds or 0)
+    note(attempt, CallProgressed(0, prefilled, result.reply_tokens, result.is_varied), server, busy_s)
