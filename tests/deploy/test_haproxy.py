@@ -9,11 +9,12 @@ import pytest
 import requests
 
 from proxy.addresses import free_port
-from proxy.commands.bench.measure import play_workload, run_workload
+from proxy.commands.bench.measure import run_workload
 from proxy.commands.bench.script import Together, Turn, Workload
 from proxy.commands.bench.workloads import swarm
 from tests.deploy.families import FAMILIES
 from tests.deploy.tools import DEPLOY, output_of, wait_until
+from tests.rig.play import play_workload
 from tests.rig.processes import Endpoint
 
 pytestmark = pytest.mark.extended

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from proxy.commands.bench import workloads
-from proxy.commands.bench.measure import play_workload
+from tests.rig.play import play_workload
 from tests.rig.talk import Stream, talk, words
 from tests.rig.templates import template_flags
 from tests.rig.workday import speaking_server

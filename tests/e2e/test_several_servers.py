@@ -2,8 +2,9 @@
 
 import pytest
 
-from proxy.commands.bench.measure import play_workload, run_workload
+from proxy.commands.bench.measure import run_workload
 from proxy.commands.bench.workloads import swarm
+from tests.rig.play import play_workload
 from tests.rig.talk import Stream, eventually, talk, together
 
 pytestmark = pytest.mark.slow

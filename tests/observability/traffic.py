@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from proxy.commands.bench import workloads
-from proxy.commands.bench.measure import play_workload
+from tests.rig.play import play_workload
 from tests.rig.talk import eventually, talk, words
 
 SWARM_REQUESTS = 18

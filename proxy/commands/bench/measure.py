@@ -74,18 +74,6 @@ def run_workload(
     return asyncio.run(run())
 
 
-def play_workload(workload: Workload, url: str, on_reply: Callable[[Reply], None] | None = None) -> list[Reply]:
-    """Only the replies, for when a server may not live to be asked for its counters."""
-
-    async def run() -> list[Reply]:
-        async with open_session() as session:
-            client = Client(Llama(session, url), on_reply, workload.voice)
-            await client.play(workload.script)
-            return client.replies
-
-    return asyncio.run(run())
-
-
 async def _measure(
     workload: Workload,
     target: Llama,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from policies.prompts.tokens import common_prefix, pack
 from proxy.commands.bench.script import Turn
 from proxy.llama.client import Json, Llama, Refused
 
@@ -51,14 +52,10 @@ async def new_tokens(server: Llama, body: Json) -> int:
     *earlier, last = body["messages"]
     other = body | {"messages": [*earlier, last | {"content": "?"}]}
     prompt, variant = await tokenized_prompts(server, [Turn(body), Turn(other)])
-    return len(prompt) - _common_length(prompt, variant)
+    return len(prompt) - common_prefix(pack(prompt), pack(variant))
 
 
 def trie_size(prompts: Iterable[Sequence[int]]) -> int:
     """The number of distinct prefixes. In sorted order, a prompt shares most with the one before it."""
-    ordered = [(), *sorted(map(tuple, prompts))]
-    return sum(len(prompt) - _common_length(previous, prompt) for previous, prompt in pairwise(ordered))
-
-
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    ordered = [pack(), *sorted(map(pack, prompts))]
+    return sum(len(prompt) - common_prefix(previous, prompt) for previous, prompt in pairwise(ordered))
