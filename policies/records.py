@@ -55,3 +55,4 @@ class StoredModel:
     # Once a padded file has passed its test: the fixed bytes, and those a token.
     proven_window: tuple[float, float] | None = None
     name: str = ""  # for people
+    seconds_per_prompt_token: float | None = None  # when it last saved a snapshot

@@ -60,7 +60,7 @@ class ServerAlone:
         if self._caps.memory.uses_checkpoints:
             reused = max((at for at in source.checkpoints if at <= shared), default=0)
             end = turn.size - CHECKPOINT_DISTANCE
-            made = (at for at in (turn.last_user, end - self._caps.info.ubatch, end) if at >= reused)
+            made = (at for at in (*self._marks(turn), end - self._caps.info.ubatch, end) if at >= reused)
             turn.checkpoints = sorted({*(at for at in source.checkpoints if at <= reused), *made})[-_MAX_CHECKPOINTS:]
         return reused, is_retry or shared == source.size > 0
 
@@ -82,12 +82,17 @@ class ServerAlone:
         if shared < _KEPT * max(1, slot.held):
             self._store(slot)
             turn.source = self._load(turn, slot)
-        turn.checkpoints = [turn.last_user]  # until its size is known
+        turn.checkpoints = self._marks(turn)  # until its size is known
         self._slots[self._slots.index(slot)] = turn
         for other in (other for other in idle if other is not slot and self._caches_idle_slots):
             self._store(other)
             if self._caps.may_share_pool:
                 self._slots[self._slots.index(other)] = Turn(is_running=False)
+
+    def _marks(self, turn: Turn) -> list[int]:
+        """Older builds make no checkpoint at the last user message."""
+        memory = self._caps.memory
+        return [turn.last_user] if memory.name is None or memory.marks_user_messages else []
 
     @property
     def _caches_idle_slots(self) -> bool:

@@ -193,7 +193,7 @@ def advice(caps: Capabilities) -> tuple[Advice, ...]:
     elif not caps.can_save:
         why = "without snapshots a shared prefix is prefilled once per slot, and nothing survives a restart"
         found.append(Advice("no-slot-saving", usual_flags(), why))
-    if caps.clears_idle_slots:
+    if caps.clears_idle_slots and (caps.can_save or caps.info.has_projector):  # else the advice above has this flag
         why = "the server clears idle slots, so it picks the slots itself and agents overwrite each other"
         found.append(Advice("idle-slots-cleared", usual_flags(can_save=True), why))
     if caps.ignores_cache:

@@ -50,6 +50,7 @@ class Costs:
     restore: TransferSpeed = field(default_factory=TransferSpeed)
     swap: TransferSpeed = field(default_factory=TransferSpeed)  # between a slot and the server's RAM cache
     seconds_per_prompt_token: float | None = None
+    assumed_seconds_per_prompt_token: float = 0.001  # until a long prefill has been timed
     reply_tokens: float | None = None
     turn_seconds: float | None = None
     step_seconds: float | None = None  # for one token of a reply
@@ -93,7 +94,7 @@ class Costs:
         self.turn_seconds = _blend(self.turn_seconds, prefill_s + reply_s)
 
     def prefill_seconds(self, tokens: int) -> float:
-        return tokens * (self.seconds_per_prompt_token or 0.001)
+        return tokens * (self.seconds_per_prompt_token or self.assumed_seconds_per_prompt_token)
 
     def swap_seconds(self, tokens: int, now: float) -> float:
         """Until one has been timed, a swap is taken to cost what a save does."""

@@ -118,6 +118,8 @@ def _find_namespace(attempt: Attempt, server: Server) -> Decision | None:
         if holds:
             own = replace(model, settings=settings if model.settings is None else model.settings)
             break
+    if own.seconds_per_prompt_token:
+        server.costs.assumed_seconds_per_prompt_token = own.seconds_per_prompt_token
     caps.namespace = own.namespace or catalog.new_namespace()
     catalog.keep_model(replace(own, namespace=caps.namespace, name=server.info.name))
     for snapshot in catalog.in_namespace(caps.namespace):
@@ -149,6 +151,7 @@ def _try_the_ram_cache(attempt: Attempt, server: Server) -> Decision | None:
     if caps.copies_to_ram is not None or not caps.can_save:
         return [first, *again]
     if attempt.find("copy") is None:  # which is refused, and so ends a plan
+        server.log("info", "testing the RAM cache", why="the server will report one invalid prompt, which is harmless")
         return [first, _step(COPY_TO_RAM, "copy")]
     return [_step(Erase()), *again]
 

@@ -1,5 +1,7 @@
 """What each result says about its slot. `inference` draws the conclusions about the server."""
 
+from dataclasses import replace
+
 from policies.cache import trust
 from policies.cache.catalog import Match
 from policies.cache.costs import MIN_GAIN_TOKENS
@@ -210,6 +212,8 @@ def _keep(call: Save, saved: Transferred, entry: Entry, attempt: Attempt, server
     trust.observe_snapshot(snapshot, server.caps)
     if saved.is_seen != call.is_indexed or not server.catalog.commit(snapshot):
         return Failed(Failure.BAD_FILE, "the file was cut short, or is above --slot-dir-size")
+    if rate := server.costs.seconds_per_prompt_token:  # a run that starts from snapshots may never time a long prefill
+        server.catalog.keep_model(replace(server.catalog.models[snapshot.namespace], seconds_per_prompt_token=rate))
     return saved
 
 

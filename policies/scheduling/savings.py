@@ -60,7 +60,9 @@ def _own_seconds(attempt: Attempt, server: Server) -> float:
     """Its saves, restores and further calls, and a wait in the queue that no other request explains."""
     job = attempt.job
     own = (Activity.SAVE, Activity.RESTORE, *[Activity.QUEUE] * job.came_alone)
-    seconds = sum((span.end or span.start) - span.start for span in job.spans if span.phase in own)
+    spans = ((span.start, span.end or span.start) for span in job.spans if span.phase in own)
+    # Before the connection it waited for the model to load or wake, as it would have anyway.
+    seconds = sum(max(0.0, end - max(start, server.connected_at)) for start, end in spans)
     return seconds + server.costs.call_seconds * _own_prefills(attempt)
 
 

@@ -46,6 +46,7 @@ class Server:
         self.ram = RamCache(self.caps, catalog.tree)
         self.forecasts, self.alone = Forecasts(), ServerAlone(self.caps)
         self.upstream: int | None = None  # known from its first request on
+        self.connected_at = now
         self.served_at = now  # when its last request ended
         self.has_served = self.is_parting = False
         self.poisoned: dict[Slot, int] = {}  # tokens with NaN, until they are cleaned

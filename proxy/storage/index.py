@@ -41,6 +41,7 @@ ALTER TABLE snapshots ADD COLUMN unsynced_at_boot REAL;  -- until it is on the d
 ALTER TABLE writes ADD COLUMN run TEXT;
 ALTER TABLE models ADD COLUMN name TEXT;
 """,
+    "ALTER TABLE models ADD COLUMN seconds_per_prompt_token REAL;",
 )
 FORMAT_VERSION = len(_MIGRATIONS)
 
@@ -102,14 +103,15 @@ class Index:
                 bool(is_old),
                 tuple(orjson.loads(window)) if window else None,
                 name or "",
+                rate,
             )
-            for namespace, identity, fingerprint, settings, is_old, window, name in rows
+            for namespace, identity, fingerprint, settings, is_old, window, name, rate in rows
         ]
 
     def keep_model(self, m: StoredModel) -> None:
         row = [m.namespace, m.identity, orjson.dumps([*m.fingerprint.items()]), m.settings, m.predates_references]
-        window = m.proven_window and orjson.dumps(m.proven_window)
-        self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?)", [*row, window, m.name])
+        more = [m.proven_window and orjson.dumps(m.proven_window), m.name, m.seconds_per_prompt_token]
+        self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [*row, *more])
 
     def others_writes(self) -> tuple[tuple[float, int], ...]:
         return tuple(self._db.execute("SELECT at, size_bytes FROM writes WHERE run IS NOT ?", [self._run]))
@@ -169,6 +171,10 @@ class Index:
 
     def remove(self, name: str) -> None:
         self._db.execute("DELETE FROM snapshots WHERE name = ?", [name])
+
+    def empty_log(self) -> None:
+        """Until then, removed rows can still be read from the files."""
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _little_endian(tokens: Tokens) -> Tokens:

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.commands.bench import workloads
 from tests.rig.play import play_workload
-from tests.rig.talk import Stream, talk, words
+from tests.rig.talk import Stream, Talk, talk, words
 from tests.rig.templates import template_flags
 from tests.rig.workday import speaking_server
 
@@ -40,6 +40,18 @@ def test_it_is_close_to_a_direct_run(rig, name):
     assert proxy.metric("usher_saved_tokens") == saved["tokens"]
     source = {"workday": "work-ahead", "swarm": "shared-prefixes", "restart": "restarts"}.get(name)
     assert saved["sources"][source]["tokens"] > 1000 if source else saved["is_nil"]
+
+
+@pytest.mark.parametrize("build", ["b9222"])
+def test_it_knows_that_an_old_build_makes_no_checkpoint_at_a_user_message(rig):
+    def waited(front):
+        system = words(900, "shared")
+        chats = [Talk(system).say(words(30, name)) for name in "abcd"]
+        return sum(chat.send(front).timings["prompt_n"] for chat in chats)
+
+    direct = waited(rig.server("hybrid"))
+    proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *rig.server_command("hybrid"))
+    assert waited(proxy) + proxy.status()["saved"]["tokens"] == pytest.approx(direct, rel=0.15)
 
 
 def test_coalescing_can_be_turned_off(rig):

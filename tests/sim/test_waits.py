@@ -8,7 +8,7 @@ import pytest
 from policies.engine import Limits
 from policies.prompts.profiles import Hints
 from policies.prompts.tokens import common_prefix
-from policies.views import Feature
+from policies.views import Feature, Source
 from tests.sim import arms
 from tests.sim.chat import TEMPLATES, Chat, Message, text
 from tests.sim.fronts import Ask
@@ -150,3 +150,22 @@ def test_the_tokens_that_it_says_it_saved_are_close_to_those_that_it_did(seed):
     ours, direct = (arms.work(arm(setup), habits, seed=seed) for arm in (arms.usher, arms.direct))
     saved = sum(each.tokens for each in ours.engine.totals(ours.clock.now).saved.values())
     assert sum(ask.waited_tokens for ask in ours.asks) + saved == pytest.approx(direct.count("prefilled"), rel=0.1)
+
+
+def test_a_restart_is_valued_at_the_speed_of_the_run_before():
+    slow = replace(DENSE, prefill=(100, 100))
+    front = arms.work(arms.usher(Setup(slow, slots=1)), Habits(TEMPLATES["plain"], user_messages=1))
+    front.clock.finish(arms.restarting(front))
+    last = front.asks[-1]
+    front.clock.finish(arms.asking(front, Ask(last.chat.then(last.reply, Message("user", text(20))), last.reply)))
+    saved = front.engine.totals(front.clock.now).saved[Source.RESTARTS]
+    assert saved.tokens > 4000 and saved.seconds == pytest.approx(saved.tokens / 100, rel=0.15)
+
+
+def test_the_wait_for_a_model_to_load_is_not_counted_as_its_own_cost():
+    front = arms.usher(Setup(DENSE, slots=1, build="b9864"))
+    front.servers[0].freeze(30)
+    front.start()
+    front.clock.finish(later(front, 1, ask := single(500)))
+    assert ask.seconds > 29
+    assert -2 < front.engine.totals(front.clock.now).saved[Source.OWN_COSTS].seconds <= 0

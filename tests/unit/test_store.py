@@ -47,6 +47,14 @@ CREATE TABLE writes (at REAL NOT NULL, size_bytes INTEGER NOT NULL);
 INSERT INTO writes VALUES (9.0, 700);
 PRAGMA user_version = 3;
 """
+FORMAT_4 = f"""{FORMAT_3}
+ALTER TABLE snapshots ADD COLUMN run TEXT;
+ALTER TABLE snapshots ADD COLUMN unsynced_at_boot REAL;
+ALTER TABLE writes ADD COLUMN run TEXT;
+ALTER TABLE models ADD COLUMN name TEXT;
+UPDATE models SET name = 'model.gguf';
+PRAGMA user_version = 4;
+"""
 
 
 def write_index(folder, script):
@@ -81,6 +89,19 @@ async def test_format_2_opens_with_its_settings_and_its_reference(tmp_path):
     store, found = await opened(tmp_path)
     assert found.models == (StoredModel("space", "identity", {7: -1.5}, "--rope-scale 2"),)
     assert [snapshot.reference for snapshot in found.snapshots] == [Reference(4, {7: -0.5})]
+    await store.close()
+
+
+async def test_format_4_opens_and_then_keeps_a_models_speed(tmp_path):
+    write_index(tmp_path, FORMAT_4)
+    (tmp_path / "usher-a.bin").write_text("state")
+    os.utime(tmp_path / "usher-a.bin", ns=(10**9, 10**9))
+    store, found = await opened(tmp_path)
+    assert ([model.name for model in found.models], len(found.snapshots)) == (["model.gguf"], 1)
+    store.keep_model(timed := replace(found.models[0], seconds_per_prompt_token=0.02))
+    await store.close()
+    store, found = await opened(tmp_path)
+    assert found.models == (timed,)
     await store.close()
 
 
