@@ -1,11 +1,12 @@
 """What is particular to a client, as data. The built-in profiles are the files in `clients/`."""
 
 import codecs
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
@@ -16,7 +17,7 @@ _MARKER_REACH = 2000  # characters searched for a side request's marker
 
 
 class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
+    name: str
     user_agent: tuple[str, ...] = ()
     conversation_headers: tuple[str, ...] = ()
     parent_headers: tuple[str, ...] = ()
@@ -27,6 +28,10 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     keep_alive: KeepAlive | None = None
     openings: tuple[str, ...] = ()
     side_openings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,32}", self.name):
+            raise ValueError("`name` takes 1 to 32 letters, digits, dots, hyphens and underscores")
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,13 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error), param, ctx)
 
 
+class _Folder(click.Path):
+    """No shell expands the `~` of a path that comes from a unit file or YAML."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(Path(value).expanduser(), param, ctx)
+
+
 def size_in_bytes(text: str) -> int:
     """`64MiB`, `64M` and `64Mi` are binary, `64MB` is decimal."""
     typed = text.strip().upper()
@@ -43,6 +50,12 @@ def _feature(text: str) -> Feature:
     if (name := text.strip().lower()) not in set(Feature):
         raise ValueError(f"{text!r} is not one of {', '.join(Feature)}")
     return Feature(name)
+
+
+def _key(text: str) -> str:
+    if not text.strip().isprintable():
+        raise ValueError("it holds a control character")
+    return text.strip()
 
 
 def _profile(path: str) -> Profile:
@@ -59,6 +72,8 @@ ADDRESS = Parsed("host:port", listen_address)
 SIZE = Parsed("size", size_in_bytes)
 FEATURE = Parsed("feature", _feature)
 PROFILE = Parsed("file", _profile)
+KEY = Parsed("key", _key)
+FOLDER = _Folder(file_okay=False, path_type=Path)
 
 
 def usual_server() -> str:

@@ -1,6 +1,7 @@
 """`usher snapshots`: what is on the disk. Both commands are safe beside a running proxy."""
 
 import contextlib
+import re
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -9,16 +10,17 @@ from pathlib import Path
 import click
 from rich import box
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 
 from policies.records import NAME_PREFIX, Kind
-from proxy.commands.serve.options import FOLDER
+from proxy.commands.options import FOLDER
+from proxy.commands.status import format_size
 from proxy.folders import default_slot_dir
 from proxy.storage.index import FILE_NAME, Damaged, Index, NewerFormat
 from proxy.storage.runs import living_runs
 from proxy.storage.store import delete_file
 
+_OWN_FILE = re.compile(rf"{NAME_PREFIX}[0-9a-f]{{8}}[0-9a-f-]*(scratch)?\.bin")
 _KINDS = {Kind.CONVERSATION: "conversation", Kind.SHARED: "shared prefix", Kind.INTERVAL: "part of a prompt"}
 _slot_dir = click.option(
     "--slot-dir",
@@ -42,7 +44,8 @@ def list_all(folder: Path) -> None:
     """Show them, the last used first."""
     with _opened(folder) as index:
         models = {model.namespace: model.name for model in index.models()}
-        found = sorted((snapshot for snapshot, _ in index.finished(index.uses())), key=lambda each: -each.used_at)
+        on_disk = index.finished(name for name in index.uses() if (folder / name).is_file())
+    found = sorted((snapshot for snapshot, _ in on_disk), key=lambda each: -each.used_at)
     table = Table("Last used", "Model", "Kind", "Tokens", "Size", box=box.SIMPLE_HEAD, pad_edge=False)
     for each in found:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.used_at))
@@ -51,24 +54,26 @@ def list_all(folder: Path) -> None:
             models.get(each.namespace) or "-",
             _KINDS[each.kind],
             f"{len(each.tokens):,}",
-            decimal(each.size_bytes),
+            format_size(each.size_bytes),
         )
     if found:
         Console(markup=False).print(table)
-    click.echo(f"{_count(len(found))}, {decimal(sum(each.size_bytes for each in found))}, in {folder}")
+    click.echo(f"{_count(len(found))}, {format_size(sum(each.size_bytes for each in found))}, in {folder}")
 
 
 @snapshots.command()
 @_slot_dir
 def clear(folder: Path) -> None:
     """Delete them all. Other files in the folder stay."""
-    files = {path.name for path in folder.glob(f"{NAME_PREFIX}*.bin")}  # before the rows, which are written first
+    # Before the rows, which are written first.
+    files = {path.name for path in folder.glob("*.bin") if _OWN_FILE.fullmatch(path.name) and path.is_file()}
     with _opened(folder, discards_damaged=True) as index:
         finished, unfinished = set(index.uses()), dict(index.unfinished())
         alive = living_runs(folder) if folder.is_dir() else set()
         for name in (name for name in {*files, *finished, *unfinished} if unfinished.get(name) not in alive):
             delete_file(folder, name)
             index.remove(name)
+        index.empty_log()
         (folder / FILE_NAME).with_suffix(".damaged").unlink(missing_ok=True)
     click.echo(f"Deleted {_count(len(finished | (files - unfinished.keys())))} from {folder}")
 

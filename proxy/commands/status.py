@@ -26,14 +26,13 @@ _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 
 @click.command()
 @options.proxy_url
-@click.option("--api-key", metavar="KEY", envvar="USHER_API_KEY", show_envvar=True, help="A key that the server takes.")
+@click.option(
+    "--api-key", type=options.KEY, envvar="USHER_API_KEY", show_envvar=True, help="A key that the server takes."
+)
 @click.option("--last", type=click.IntRange(min=1), default=10, metavar="N", help="Requests and conversations to list.")
 @click.option("--json", "as_json", is_flag=True, help="Print all of /usher/status.")
 def status(url: str, api_key: str | None, last: int, as_json: bool) -> None:
     """Show what a running proxy has saved you, and its slots and requests."""
-    api_key = api_key and api_key.strip()
-    if api_key and not api_key.isprintable():
-        raise click.BadParameter("it holds a control character", param_hint="--api-key")
     state = asyncio.run(_fetch(url.removesuffix("/usher/status").removesuffix("/usher"), api_key))
     if as_json:
         click.echo(json.dumps(state, indent=2))  # unlike orjson, it escapes every control character
@@ -89,7 +88,7 @@ def _describe(state: Json, last: int) -> Iterator[RenderableType]:
     yield Text.assemble(("llama-usher ", "bold"), state["version"])
     if state["draining"]:
         yield Text("Stopping: it takes no new requests.", "yellow")
-    yield _summary(requests, state["snapshots"], state["saved"])
+    yield _summary(requests, state)
     for upstream in state["upstreams"]:
         why = upstream["problem"] or upstream["why_relaying"]
         health = (
@@ -108,7 +107,9 @@ def _describe(state: Json, last: int) -> Iterator[RenderableType]:
         yield from (Padding.indent(line, 10) for line in _details(request))
 
 
-def _summary(requests: list[Json], snapshots: Json, saved: Json) -> Table:
+def _summary(requests: list[Json], state: Json) -> Table:
+    snapshots, saved = state["snapshots"], state["saved"]
+    only_relays = all(upstream["why_relaying"] for upstream in state["upstreams"])
     reused = sum(request["reused_tokens"] for request in requests)
     prompted = sum(request["prompt_tokens"] for request in requests)
     misses = [miss for r in requests if (miss := r["miss"]) and miss["cause"] != "new-conversation"]
@@ -120,13 +121,12 @@ def _summary(requests: list[Json], snapshots: Json, saved: Json) -> Table:
     for source, part in saved["sources"].items():
         if part["tokens"] or abs(part["seconds"]) >= 0.05:
             table.add_row(f"  {source}", f"{part['seconds']:.1f} s, {part['tokens']:,} tokens")
-    table.add_row(
-        "Prompt reuse", f"{_share(reused, prompted)} in the last {len(requests)} requests, the server's own included"
-    )
+    period = "the last request" if len(requests) == 1 else f"the last {len(requests)} requests"
+    table.add_row("Prompt reuse", f"{_share(reused, prompted)} in {period}, the server's own included")
     table.add_row("First token", _spread([r["first_token_s"] for r in requests if r["first_token_s"] is not None]))
     table.add_row("Queue wait", _spread([request["queue_s"] for request in requests if request["spans"]]))
-    table.add_row("Prefill repeated", f"{lost_tokens:,} tokens, {_seconds(lost_s)}")
-    used = f"{_size(snapshots['bytes'])} of {_size(snapshots['limit_bytes'])}"
+    table.add_row("Prefill repeated", "not measured" if only_relays else f"{lost_tokens:,} tokens, {_seconds(lost_s)}")
+    used = f"{format_size(snapshots['bytes'])} of {format_size(snapshots['limit_bytes'])}"
     where = f"in {snapshots['folder']}" if snapshots["persistent"] else "for this run only"
     is_in_use = snapshots["count"] or snapshots["persistent"]
     table.add_row("Snapshots", f"{snapshots['count']}, {used}, {where}" if is_in_use else "none")
@@ -218,7 +218,7 @@ def _spread(values: list[float]) -> str:
     return f"median {median}, 95th percentile {high}"
 
 
-def _size(count: int) -> str:
+def format_size(count: int) -> str:
     return f"{count / 2**20:.1f} MiB" if count < 2**30 else f"{count / 2**30:.1f} GiB"
 
 

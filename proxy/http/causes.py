@@ -45,7 +45,7 @@ _TEXTS = {
     ),
     Cause.SERVER_RESTARTED: (
         "The server restarted or slept, and no snapshot held the latest turns.",
-        "Start it with `usher run`, which saves before a stop or a sleep. After a crash, look at the server's log.",
+        "With snapshots on, `usher run` saves before a stop or a sleep. After a crash, look at the server's log.",
     ),
     Cause.LORA_CHANGED: (
         "The request asked for other LoRA adapters or scales.",

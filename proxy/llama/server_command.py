@@ -54,7 +54,8 @@ class ServerCommand:
     def api_key(self) -> str | None:
         """One of those that the server takes. Of a file the last, since the server keeps a BOM in the first."""
         lines = _text(path).splitlines() if (path := self.path("--api-key-file")) else []
-        return next(iter(self.values("--api-key") + [line for line in lines[::-1] if line and line[0] != "#"]), None)
+        keys = self.values("--api-key") + [line for line in lines[::-1] if line and line[0] != "#"]
+        return next((key for key in keys if key == key.strip() and key.isprintable()), None)  # no header holds others
 
     @property
     def default_port(self) -> int:

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import orjson
 import psutil
@@ -17,6 +17,7 @@ import trustme
 
 from proxy.addresses import free_port, is_listening
 from proxy.llama.server_command import ServerCommand
+from proxy.storage.index import FILE_NAME, Index
 from tests.rig.builds import server_path
 from tests.rig.models import model_path
 from tests.rig.processes import USHER, Endpoint
@@ -265,7 +266,15 @@ def test_proxies_share_a_folder_its_limits_and_its_cleaning(rig):
     assert "dense.gguf" in usher_snapshots("list")
     (rig.slot_dir / "mine.bin").write_text("not the proxy's")
     proxies[1].kill()
+    with closing(Index(rig.slot_dir / FILE_NAME)) as index:
+        prompts = [snapshot.tokens[100:140].tobytes() for snapshot, _ in index.finished(index.uses())]
+
+    def holds_a_prompt():
+        return any(prompt in path.read_bytes() for path in rig.slot_dir.glob(f"{FILE_NAME}*") for prompt in prompts)
+
+    assert holds_a_prompt()
     assert "Deleted" in usher_snapshots("clear")
+    assert not holds_a_prompt()
     agent = talk("a", 400).say("more")
     assert agent.send(proxies[0]).text == agent.send(proxies[0], cache_prompt=False).text
     proxies[0].stop()

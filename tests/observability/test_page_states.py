@@ -153,6 +153,7 @@ def test_a_proxy_that_only_relays_says_so_and_still_measures(rig, show, server_f
     expect(page.locator("#health")).to_have_text("Only relaying")
     expect(page.locator("#timeline")).to_contain_text(why)
     expect(page.locator("#wait")).to_contain_text("median–")  # noqa: RUF001
+    expect(page.locator("#repeated")).to_contain_text("not measured")
     assert proxy.last_request()["prefilled_tokens"] == server.prefilled() == answer.prompt_tokens
 
 

@@ -14,7 +14,7 @@ from proxy.commands.bench.meter import BenchError
 from proxy.commands.bench.script import Workload
 from proxy.commands.bench.survey import Survey, survey
 from proxy.commands.bench.workloads import NAMES, fresh_salt, standard
-from proxy.commands.options import URL
+from proxy.commands.options import KEY, URL
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -22,7 +22,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 @click.command(options_metavar="[OPTIONS] [--")
 @click.option("--upstream", type=URL, help="A running llama-server with --metrics. Its slots are overwritten.")
-@click.option("--upstream-api-key", envvar="USHER_UPSTREAM_API_KEY", metavar="KEY", help="The server's API key.")
+@click.option("--upstream-api-key", envvar="USHER_UPSTREAM_API_KEY", type=KEY, help="The server's API key.")
 @click.option(
     "--slot-dir",
     envvar="USHER_SLOT_DIR",

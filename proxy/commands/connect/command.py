@@ -15,7 +15,7 @@ _ROOMY_CONTEXT_TOKENS = 32_768  # an agent's first prompt alone takes up to half
 @click.command()
 @click.argument("client", type=click.Choice(list(CLIENTS)))
 @options.proxy_url
-@click.option("--api-key", metavar="KEY", envvar="USHER_API_KEY", show_envvar=True, help="The server's key, if any.")
+@click.option("--api-key", type=options.KEY, envvar="USHER_API_KEY", show_envvar=True, help="The server's key, if any.")
 @click.option("--model", metavar="NAME", help="Which of several. By default the only one, or the only loaded one.")
 @click.option(
     "--context",
@@ -25,8 +25,6 @@ _ROOMY_CONTEXT_TOKENS = 32_768  # an agent's first prompt alone takes up to half
 )
 def connect(client: str, url: str, api_key: str | None, model: str | None, context: int | None) -> None:
     """Print a coding agent's configuration for this proxy. No file is written."""
-    if api_key and not api_key.isprintable():
-        raise click.BadParameter("it holds a control character", param_hint="--api-key")
     chosen = CLIENTS[client]
     try:
         target = asyncio.run(read_target(url, api_key, model, context, lists_models=chosen.lists_models))

@@ -25,7 +25,7 @@ from proxy.commands.doctor.patient import SNAPSHOT, Patient, admit, server_behin
 from proxy.commands.doctor.report import DoctorError, Report
 from proxy.commands.doctor.soak import Tally, soak
 from proxy.commands.doctor.soak_report import BASELINE, soak_report
-from proxy.commands.options import usual_server
+from proxy.commands.options import KEY, usual_server
 from proxy.llama.client import Json, Llama, bearer, open_session
 
 
@@ -82,7 +82,7 @@ def _setting(text: str) -> str:
     show_default="local port 8080, or 9931 if only that is in use",
     help="The llama-server to examine, or a proxy before it.",
 )
-@click.option("--upstream-api-key", metavar="KEY", envvar="USHER_UPSTREAM_API_KEY", help="The server's --api-key.")
+@click.option("--upstream-api-key", type=KEY, envvar="USHER_UPSTREAM_API_KEY", help="The server's --api-key.")
 @click.option("--model", metavar="NAME", help="The model to examine, for a server in router mode.")
 @click.option("--force", is_flag=True, help="Examine a busy server, in its idle slots.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")

@@ -60,6 +60,7 @@ It goes before servers that are running already, or starts the command after --.
 @click.argument("words", nargs=-1, required=True, metavar="COMMAND...")
 def run(words: tuple[str, ...], listen: tuple[str, int] | None, **values: Any) -> None:
     with _explaining_failures():
+        _refuse_misplaced_options(words)
         only_prints = bool(_ONLY_PRINT & set(words))
         command = _read_command(words, is_plain=only_prints)
         if only_prints:
@@ -148,8 +149,13 @@ def _manage(settings: Settings, command: ServerCommand) -> tuple[Settings, Manag
         log.warning("the server's --host and --port are replaced", why="`usher run` would listen there")
     if (prefix := given.get("--api-prefix")) and not prefix.startswith("/"):
         raise click.UsageError(f"the server's --api-prefix {prefix!r} must start with /")
+    if (key_file := command.path("--api-key-file")) and key_file.is_file() and command.api_key is None:
+        why = f"save {key_file} as UTF-8, with one key on each line and no spaces around it"
+        log.warning("no usable key in --api-key-file", why=why)
     own = command.path("--slot-save-path")
     slot_dir = own if own and own.is_dir() else settings.slot_dir or own or default_slot_dir()
+    if settings.slot_dir and settings.slot_dir.resolve() != slot_dir.resolve():
+        log.warning("--slot-dir is not used", why=f"the server's own --slot-save-path is {slot_dir}")
     only_relays = Feature.ALL in settings.without
     managed = ManagedServer(command, None if only_relays else slot_dir)
     return replace(
@@ -160,6 +166,14 @@ def _manage(settings: Settings, command: ServerCommand) -> tuple[Settings, Manag
         ubatch=given.ubatch if has_ubatch is ParameterSource.DEFAULT else settings.ubatch,
         upstream_api_key=settings.upstream_api_key or command.api_key,
     ), managed
+
+
+def _refuse_misplaced_options(words: tuple[str, ...]) -> None:
+    """Only where the command is the server itself: a script may have flags of any name."""
+    own = {each.opts[0] for each in run.params if isinstance(each, Option)}
+    own &= {word.partition("=")[0] for word in words}
+    if own and is_server(words[0]) and (misplaced := own - ServerCommand(words).offered_flags):
+        raise click.UsageError(f"{min(misplaced)} is an option of the proxy, so it goes before {words[0]}")
 
 
 def _refuse_loop(upstreams: tuple[str, ...], host: str, port: int) -> None:

@@ -1,7 +1,6 @@
 """The options that `usher run` and `usher serve` share, and how their help is laid out."""
 
 import shlex
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,14 +11,14 @@ from proxy.llama.server_command import is_server
 _COUNT = click.IntRange(min=1)
 _SECONDS = click.FloatRange(min=0)
 _TIMEOUT = click.FloatRange(min=0, min_open=True)
-FOLDER = click.Path(file_okay=False, path_type=Path)
 
 WHAT_IT_DOES = """
-The command gets a private port, --no-cache-idle-slots and --slot-save-path DIR. A flag that you have set yourself
-wins, and nothing that is added changes the context size or the use of VRAM.
+The command gets a private port, --no-cache-idle-slots and --slot-save-path DIR; under --swa-full also --cache-ram 0.
+A flag that you have set yourself wins, and nothing that is added changes the context size or the use of VRAM.
 
-Snapshots of conversations are written to --slot-dir, by default llama-usher/slots in your cache folder. They hold
-your prompts. `usher snapshots` lists and deletes them. The log goes to standard error, and nothing else is written.
+Snapshots of conversations are written to --slot-dir. With a command, that is by default llama-usher/slots in your
+cache folder. They hold your prompts. `usher snapshots` lists and deletes them. The log goes to standard error, and
+nothing else is written.
 """
 
 
@@ -28,6 +27,8 @@ class Option(click.Option):
         variable = "USHER_" + flag.removeprefix("--").replace("-", "_").upper()
         super().__init__([flag], envvar=variable, help=explanation, **more)
         self.group = ""
+        if isinstance(self.type, click.IntRange | click.FloatRange):
+            self.metavar = "N" if isinstance(self.type, click.IntRange) else "SECONDS"
 
 
 class ProxyCommand(click.Command):
@@ -83,19 +84,20 @@ def shared(drain_s: float) -> list[click.Parameter]:
         ),
         *group(
             "Snapshots",
-            Option("--slot-dir", "Their folder, which is the server's --slot-save-path.", type=FOLDER),
+            Option("--slot-dir", "Their folder, which is the server's --slot-save-path.", type=options.FOLDER),
             Option("--slot-dir-size", "Disk space for them.", type=options.SIZE, default="20GiB"),
             Option("--write-budget", "What they may write in 24 hours.", type=options.SIZE, default="100GiB"),
         ),
         *group(
             "The server",
-            Option("--upstream-api-key", "The key for the proxy's own calls. Never lent to a client.", metavar="KEY"),
+            Option(
+                "--upstream-api-key", "The key for the proxy's own calls. Never lent to a client.", type=options.KEY
+            ),
             Option(
                 "--ubatch",
                 "Its --ubatch-size, where that is not in the command.",
                 type=_COUNT,
                 default=512,
-                metavar="N",
             ),
         ),
         *group(

@@ -150,6 +150,8 @@ function tiles({ requests, upstreams, snapshots }) {
       `95th percentile ${seconds(percentile(firstTokens, 0.95))}`),
     tile("wait", "Queue wait, median", seconds(percentile(waits, 0.5)),
       `95th percentile ${seconds(percentile(waits, 0.95))}${queued ? ` · ${queued} waiting` : ""}`),
+    upstreams.every((upstream) => upstream.why_relaying) ?
+    tile("repeated", "Prefill repeated", seconds(null), "not measured while it only relays") :
     tile("repeated", "Prefill repeated", seconds(sum(misses, (miss) => miss.seconds)),
       `${counted(sum(misses, (miss) => miss.tokens), "token")} in ${counted(misses.length, "request")}`),
     tile("snapshots", "Snapshots", count(snapshots.count),
