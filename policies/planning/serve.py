@@ -1,8 +1,10 @@
 """How to warm a request's slot. Only the next step is chosen, since a sibling or a stream may arrive during any."""
 
-from policies.cache.costs import MIN_GAIN_TOKENS
+import math
+
+from policies.cache.costs import GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending
-from policies.calls import Erase, Failure, Forward, Prefill, Save
+from policies.calls import Erase, Failure, Forward, Prefill, Restore, Save
 from policies.conversations.registry import ChangeKind
 from policies.planning import stops, tiers
 from policies.planning.rendering import needs_rendering
@@ -20,11 +22,12 @@ from policies.planning.rules import (
 )
 from policies.planning.save_points import save_points
 from policies.state import pool
-from policies.state.jobs import Attempt, Step
+from policies.state.jobs import Attempt, Phase, Step
 from policies.state.server import Server
 from policies.views import Reason, Verdict
 
 _SIBLING_WAIT_S = 0.25
+_STEPS_TO_LOAD = 4  # the calls that empty a slot and restore it
 
 
 def _stop_at_nan_or_overflow(attempt: Attempt, server: Server) -> Decision | None:
@@ -129,6 +132,25 @@ def _save_or_prefill(attempt: Attempt, server: Server) -> Decision | None:
     return None if end is None else stops.prefill_to(end, attempt, server, is_saved=end in saves)
 
 
+def _start_with_siblings(attempt: Attempt, server: Server) -> Decision | None:
+    """Those that are loading a shared prefix. Each of their calls would otherwise wait for a batch of this request."""
+    others = [other for other in server.serving() if other is not attempt and other.verdict is None]
+    has_used_file = any(isinstance(entry.step.call, Save | Restore) for entry in attempt.log)
+    if not has_used_file or any(other.job.phase is not Phase.PREPARING for other in others):
+        return None
+    since = max((other.granted_at for other in others if _is_loading(other, server)), default=-math.inf)
+    until = since + GUESS_S + server.costs.call_seconds + _STEPS_TO_LOAD * (server.costs.step_seconds or 0)
+    return Wait(until) if server.now < until else None
+
+
+def _is_loading(attempt: Attempt, server: Server) -> bool:
+    job, last = attempt.job, attempt.last
+    if last is None and not attempt.plan:
+        return server.covered(job.scope, job.tokens) > attempt.position + MIN_GAIN_TOKENS
+    steps = [*attempt.plan, *([last.step] if last is not None and last.result is None else [])]
+    return any(isinstance(step.call, Restore) for step in steps)
+
+
 def _forward(attempt: Attempt, server: Server) -> Plan:
     return [
         Step(
@@ -158,5 +180,6 @@ RULES: tuple[Rule, ...] = (
     make_reference,
     tiers.restore,
     _save_or_prefill,
+    _start_with_siblings,
     _forward,
 )

@@ -169,3 +169,12 @@ def test_the_wait_for_a_model_to_load_is_not_counted_as_its_own_cost():
     front.clock.finish(later(front, 1, ask := single(500)))
     assert ask.seconds > 29
     assert -2 < front.engine.totals(front.clock.now).saved[Source.OWN_COSTS].seconds <= 0
+
+
+def test_sub_agents_that_share_a_prefill_share_their_batches_too():
+    front, system = arms.usher(Setup(HYBRID)), Message("system", text(1500))
+    chats = [Chat(TEMPLATES["plain"], (system, Message("user", text(15)))) for _ in range(3)]
+    asks = [Ask(chat, Message("assistant", text(40))) for chat in chats]
+    front.clock.finish(*(arms.asking(front, ask) for ask in asks))
+    assert sum(ask.task.reused >= 1500 for ask in asks) == 3
+    assert len({ask.task.token_at for ask in asks}) == 1  # their last tokens came in one batch
