@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from policies.cache.capabilities import Capabilities
+from policies.cache.slot_cache import MAX_CHECKPOINTS
 from policies.prompts.fingerprint import CHECKPOINT_DISTANCE
 from policies.prompts.tokens import Tokens, common_prefix, pack
 
-_MAX_IN_RAM, _MAX_CHECKPOINTS = 64, 32
+_MAX_IN_RAM = 64
 _SIMILAR, _KEPT, _WORTH_LOADING = 0.1, 0.5, 0.25  # the server's own shares
 
 
@@ -61,7 +62,7 @@ class ServerAlone:
             reused = max((at for at in source.checkpoints if at <= shared), default=0)
             end = turn.size - CHECKPOINT_DISTANCE
             made = (at for at in (*self._marks(turn), end - self._caps.info.ubatch, end) if at >= reused)
-            turn.checkpoints = sorted({*(at for at in source.checkpoints if at <= reused), *made})[-_MAX_CHECKPOINTS:]
+            turn.checkpoints = sorted({*(at for at in source.checkpoints if at <= reused), *made})[-MAX_CHECKPOINTS:]
         return reused, is_retry or shared == source.size > 0
 
     def leave(self, turn: Turn) -> None:

@@ -7,7 +7,8 @@ from policies.conversations.registry import Conversation
 from policies.prompts.fingerprint import CutPoints, Fingerprint
 from policies.prompts.tokens import Tokens, pack
 
-_TRUSTED_CHECKPOINTS = 10  # a slot keeps 32, and a request adds up to three
+MAX_CHECKPOINTS, CHECKPOINTS_A_CALL = 32, 3  # that a slot keeps, and the most that one call adds
+_TRUSTED_CHECKPOINTS = MAX_CHECKPOINTS // CHECKPOINTS_A_CALL
 
 
 class Ending(Enum):
@@ -51,12 +52,13 @@ class SlotCache:
     ending: Ending = Ending.EXACT
     held_tokens: int = 0
     checkpoints: list[int] = field(default_factory=list)
-    calls: int = 0  # that have built it, each of which may have left checkpoints
-    has_older_checkpoints: bool = False  # than those listed, unless the server has dropped them
+    call_starts: tuple[int, ...] = ()  # of those that have built it, each of which may have left checkpoints
+    has_unlisted_checkpoints: bool = False  # unless the server has dropped them
     persisted: Persisted = Persisted.NO
     window_floor: int = 0  # restored from a file that lacks what a rollback below this would need
     is_sound: bool = False  # its last logits are known to be finite
     is_approximate: bool = False  # `--cache-reuse` shifted it, so no other conversation may start from it
+    may_be_gone: bool = False  # from the RAM cache, where it is expected to be found
     was_restored: bool = False
     was_crowded: bool = False  # another slot has held tokens in the pool beside it
     had_company: bool = False  # it was computed beside another request
@@ -85,7 +87,8 @@ class SlotCache:
         kept = [checkpoint for checkpoint in self.checkpoints if checkpoint <= reused]
         known = sorted({*kept, *(c for c in new_checkpoints if c >= reused)})
         self.checkpoints = known[-_TRUSTED_CHECKPOINTS:]
-        self.has_older_checkpoints = reused > 0 and (self.has_older_checkpoints or known != self.checkpoints)
+        self.has_unlisted_checkpoints = reused > 0 and (self.has_unlisted_checkpoints or known != self.checkpoints)
         self.tokens, self.ending, self.held_tokens = tokens, ending, held
-        self.is_known, self.calls = True, self.calls + 1 if reused else 1
-        self.is_sound = self.idle_during_launch = False
+        self.call_starts = (*(start for start in self.call_starts if start < reused), reused)[-MAX_CHECKPOINTS:]
+        self.is_known = True
+        self.is_sound = self.idle_during_launch = self.may_be_gone = False

@@ -5,7 +5,7 @@ from dataclasses import replace
 from policies.cache.catalog import Match
 from policies.cache.costs import MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending, Persisted
-from policies.calls import COPY_TO_RAM, Failure, Prefill, Restore
+from policies.calls import COPY_TO_RAM, Failure, Prefill, Prefilled, Restore
 from policies.planning import stops, tiers
 from policies.planning.rules import FILLER, Decision, Rule, Wait, scrub, stop_after_failure, wait_for_poll
 from policies.prompts.tokens import common_prefix, pack
@@ -95,11 +95,21 @@ def _load_a_snapshot(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _keep_the_old_state(attempt: Attempt, server: Server) -> Decision | None:
-    forecast = attempt.job.forecast
-    assert forecast is not None and attempt.slot is not None
-    if not keeping_seconds(forecast, attempt.slot, server):
+    forecast, slot, cache = attempt.job.forecast, attempt.slot, attempt.cache
+    assert forecast is not None and slot is not None
+    if not keeping_seconds(forecast, slot, server):
         return None
-    return [Step("keep", COPY_TO_RAM, is_experiment=True)]
+    if not attempt.swapped_tokens:
+        return [Step("keep", COPY_TO_RAM, is_experiment=True)]
+    # It is still in the RAM cache, and whichever prompt loads it takes it out of there.
+    base = forecast.base.tokens
+    assert base is not None
+
+    def loaded(result: Prefilled) -> None:
+        cache.advance(base, Ending.EXACT, len(base), result.reused_tokens, [])
+        server.replace(slot, cache)
+
+    return [Step("swap", Prefill(base, len(base), min_reuse=len(base) // 2), is_experiment=True, learn=loaded)]
 
 
 def _restore(attempt: Attempt, server: Server) -> Decision | None:

@@ -145,12 +145,14 @@ def _observe_answer(answer: Answered, attempt: Attempt, cache: SlotCache, server
     checkpoints = []
     if answer.reused_tokens is not None:
         _observe_reuse(cache, job.tokens, reused, server)
+    if answer.reused_tokens is not None or (answer.reply_tokens and job.exact_tokens):
         checkpoints = memory.checkpoints_left(cache.checkpoints, reused, size, server.info.ubatch)
         if job.cut_points is not None and memory.marks_user_messages:
             checkpoints.append(job.cut_points.last_user)
     known = job.tokens if job.tokens is not None else cache.known_tokens[:reused]
     ending = Ending.REPLY if answer.prompt_tokens is not None or answer.reply_tokens else Ending.CUT_SHORT
     cache.advance(known, ending, size + max(0, answer.reply_tokens - 1), reused, checkpoints)
+    cache.has_unlisted_checkpoints |= answer.reply_tokens > 0 and not job.exact_tokens  # stopped before any count came
     cache.prompt, cache.scope, cache.persisted = job.prompt, job.scope, Persisted.NO
     cache.is_sound = answer.is_varied and not check.is_suspicious(attempt, server)
     cache.had_company = attempt.had_company
@@ -161,12 +163,7 @@ def _observe_reuse(cache: SlotCache, tokens: "Tokens | None", reused: int, serve
     known = cache.known_tokens
     shared = common_prefix(known, tokens) if tokens is not None else len(known)
     own = cache.held_tokens if shared == len(known) and cache.is_known else shared
-    if (
-        server.caps.has_ram_tier
-        and cache.prompt is not None
-        and cache.ending is Ending.REPLY
-        and own * 2 < cache.held_tokens
-    ):
+    if server.caps.has_ram_tier and cache.prompt is not None and own * 2 < cache.held_tokens:
         server.ram.put_copy(cache)  # the server did, before so deep an edit
     cache.is_approximate |= reused > own and server.has_shifted  # the rest came from the RAM cache
     if not reused:

@@ -87,7 +87,8 @@ def _proven_end(conversation: Conversation | None, prompt: Prompt | None, server
         or server.caps.memory.restores_in_part
     ):
         return None
-    return common_prefix(forecast.base.tokens or pack(), prompt.tokens or pack())
+    base = forecast.base.tokens or pack()
+    return min(common_prefix(base, prompt.tokens or pack()), max(0, len(base) - 1))  # a retry needs one token more
 
 
 def note_done(job: Job, cache: SlotCache) -> None:
@@ -161,7 +162,8 @@ def _saving(cut: int, attempt: Attempt, cache: SlotCache, server: Server) -> Pla
     is_there = cache.is_sound and (memory.restores_in_part or (cache.ending is Ending.EXACT and end == held))
     # A slot that is given up anyway is tried at the cut, where the server may have a checkpoint that is not known.
     point = end if is_there else memory.rewind_point(cache, end)
-    end = end if point <= 1 and job.depth is Persisted.FULLY and cache.has_older_checkpoints else point
+    is_tried = point <= 1 and job.depth is Persisted.FULLY and cache.has_unlisted_checkpoints
+    end = min(end, len(job.tokens) - 2) if is_tried else point  # a reference takes one more token
     if has_saved and (memory.restores_in_part or end + MIN_GAIN_TOKENS > held):
         return []
     if not server.save_pays(end, end - server.covered(job.scope, job.tokens, cut)):

@@ -4,7 +4,7 @@ from policies.cache import trust
 from policies.cache.catalog import Match
 from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending, Persisted, SlotCache
-from policies.calls import Erase, Prefill, Restore
+from policies.calls import Erase, Failure, Prefill, Restore
 from policies.planning import stops
 from policies.planning.rules import (
     OVERWRITE,
@@ -30,11 +30,15 @@ def load_an_earlier_state(attempt: Attempt, server: Server) -> Decision | None:
     job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
     if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
         return None
-    entry = max(server.ram.copies_of(conversation), key=lambda each: server.reusable(job, each), default=None)
+    copies = (each for each in server.ram.copies_of(conversation) if not each.may_be_gone)
+    entry = max(copies, key=lambda each: server.reusable(job, each), default=None)
     if entry is None or (reusable := server.reusable(job, entry)) * 4 < entry.held_tokens:
         return None
     latest, costs = server.ram.entries.get(conversation), server.costs
-    gain = reusable - (server.reusable(job, latest) if latest else attempt.position) - MIN_GAIN_TOKENS
+    have = server.reusable(job, latest) if latest else attempt.position
+    if entry.conversation is not None and entry.conversation.id != conversation.id:  # loading it takes it from another
+        have = max(have, server.covered(job.scope, job.tokens))
+    gain = reusable - have - MIN_GAIN_TOKENS
     if costs.prefill_seconds(gain) <= costs.swap_seconds(entry.held_tokens, server.now):
         return None
     if not server.swap_pays(entry.held_tokens):
@@ -60,7 +64,7 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
     job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
     if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
         return None
-    if (entry := server.ram.take(conversation)) is None:
+    if (entry := server.ram.take(conversation)) is None or not _is_worth_a_look(entry, job, server):
         return None
     is_whole = job.extends and (job.goal is Goal.SERVE or entry.prompt is job.prompt)
     shared = entry.held_tokens if is_whole else common_prefix(entry.tokens, job.tokens or entry.tokens)
@@ -73,6 +77,12 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
         return [*[Step("scrub", Erase(), "scrub")] * server.is_parting, swap]
     _expect(entry, attempt, server)
     return None
+
+
+def _is_worth_a_look(entry: SlotCache, job: Job, server: Server) -> bool:
+    """Finding out that it is gone costs a batch, unless there is no file to turn to."""
+    covered = server.covered(job.scope, job.tokens) if entry.may_be_gone else 0
+    return not covered or common_prefix(entry.tokens, job.tokens or entry.tokens) > covered + BATCH_TOKENS // 2
 
 
 def _expect(entry: SlotCache, attempt: Attempt, server: Server) -> None:
@@ -119,7 +129,8 @@ def restore(attempt: Attempt, server: Server) -> Decision | None:
     has_lost_padding = attempt.last is not None and attempt.last.step.tag == "secure" and attempt.last.failure
     if (None in failures and not has_lost_padding) or len(failures) > _RESTORE_RETRIES:
         return None
-    if may_keep_reply(attempt) and job.conversation.reply_was_reused:
+    is_doubted = attempt.cache.may_be_gone
+    if may_keep_reply(attempt) and job.conversation.reply_was_reused and not is_doubted:
         return None
     match = server.best_snapshot(job.scope, job.tokens, len(job.tokens) - 1)
     if match is None or not _allows_restore(match, server):
@@ -127,16 +138,18 @@ def restore(attempt: Attempt, server: Server) -> Decision | None:
     # In a shared pool, a window's checkpoint can lose a position each time that a slot goes back to it.
     is_worn = server.caps.shares_window_cells and attempt.cache.conversation not in (None, job.conversation)
     position = 0 if is_worn and not attempt.log and match.reusable_tokens >= attempt.position else attempt.position
-    if not server.costs.restore_pays(match.snapshot.held_tokens, match.reusable_tokens - position, server.now):
+    gain = match.reusable_tokens - (0 if is_doubted else position)
+    if not server.costs.restore_pays(match.snapshot.held_tokens, gain, server.now):
         return None
-    if _may_hold_more(match, attempt, server):
+    if is_doubted or _may_hold_more(match, attempt, server):
         # Asking costs a batch at most, while a restore would destroy the slot's checkpoints.
-        end = min(stops.other_stops(attempt, match.reusable_tokens, server), default=job.cut_points.tail)
+        start = max(match.reusable_tokens, attempt.position * is_doubted)
+        end = min(stops.other_stops(attempt, start, server), default=job.cut_points.tail)
         loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
         least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
         if job.goal is Goal.WARM:  # nobody waits, so the checkpoints are worth more
             least = min(least, match.reusable_tokens // 2)
-        return stops.prefill_to(max(end, match.reusable_tokens), attempt, server, min_reuse=least)
+        return stops.prefill_to(max(end, start), attempt, server, min_reuse=least)
     is_wanted_in_ram, size = attempt.swapped_tokens and attempt.cache.prompt is None, match.reusable_tokens
     is_fragile = server.caps.shares_window_cells and size + 1 < len(job.tokens)
     load = Step(f"restore {size}", Restore(match.snapshot.name), match, is_exclusive=is_fragile)
@@ -161,7 +174,7 @@ def _may_hold_more(match: Match, attempt: Attempt, server: Server) -> bool:
     if attempt.has_prefilled or server.caps.is_guarded or (attempt.reason is not Reason.WARM and cache.prompt is None):
         return False
     if not cache.is_known:  # as after an error, which may have left the whole prompt there
-        return True
+        return all(entry.failure is not Failure.TOO_LITTLE_REUSE for entry in job.entries_here())
     known, rest = common_prefix(cache.known_tokens, job.tokens), len(job.tokens) - match.reusable_tokens
     gain = rest if known == len(cache.known_tokens) else known - match.reusable_tokens
     gain_s = costs.prefill_seconds(gain) + costs.restore.seconds(match.snapshot.held_tokens, server.now)

@@ -141,6 +141,8 @@ def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
     used, wasted = job.ahead_tokens = forecasts.settle(job.conversation, reused, goes_back=goes_back)
     if answer.next_source is not None and job.prompt.source is not None and job.request.width == 1 and not job.is_minor:
         wasted += forecasts.add(job.conversation, job.request.client, job.scope, job.prompt, answer.next_source)
+        if attempt.log[-1].failure and (added := forecasts.pending.get(job.conversation)):
+            added.record.is_proven = False  # the client may have got less of a reply that was stopped
     for result, tokens in (("used", used), ("wasted", wasted)):
         if tokens:
             server.tally("ahead_tokens", result, amount=tokens)

@@ -8,7 +8,7 @@ import pytest
 
 from policies.cache.catalog import MAX_UNSEEN_FILES
 from tests.rig.models import model_path
-from tests.rig.talk import assert_same_as_cold, eventually, talk, words
+from tests.rig.talk import Stream, assert_same_as_cold, eventually, talk, words
 from tests.rig.tap import Tap
 
 pytestmark = pytest.mark.slow
@@ -143,3 +143,20 @@ def test_without_slot_dir_the_file_names_are_bounded(rig):
     assert proxy.metric("usher_transfers_total", action="save", result="done") > MAX_UNSEEN_FILES + 1
     assert len(snapshot_files(rig)) == MAX_UNSEEN_FILES + 1  # and one to probe with
     assert orjson.loads(proxy.get("/usher/status").content)["snapshots"]["persistent"] is False
+
+
+@pytest.mark.parametrize("model", ["hybrid", "swa"])
+def test_a_stop_in_the_middle_of_a_reply_saves_that_conversation_and_the_others(rig, model):
+    server, proxy = rig.pair(model, "-np", "1", proxy_flags=["--drain-timeout", "0"])
+    other, agent = talk("other", 400), talk("agent", 400)
+    for each in (other, agent):
+        each.send(proxy)
+        each.say(words(400, "grown")).send(proxy)
+    with Stream(proxy, agent.say("go on")) as stream:
+        stream.read(5)
+        proxy.stop()
+    server.stop()
+    server, proxy = rig.pair(model, "-np", "1")
+    answers = [each.say("next").send(proxy) for each in (agent, other)]
+    assert all(answer.timings["prompt_n"] < 100 < 800 < answer.prompt_tokens for answer in answers)
+    assert_same_as_cold(server, model, *answers)

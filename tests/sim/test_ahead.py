@@ -102,6 +102,14 @@ def test_guessing_stops_for_a_client_that_never_sends_the_reply_back():
     assert front.log.count("worked ahead") == 3
 
 
+def test_asking_again_after_a_title_and_a_guess_finds_the_old_state():
+    front = arms.work(arms.usher(one_slot()), replace(PATIENT, user_messages=1, result_tokens=5000, titles=1))
+    last = front.asks[-2]
+    assert "worked ahead" in front.log
+    front.clock.finish(arms.asking(front, again := Ask(last.chat, last.reply, hints=last.hints)))
+    assert again.waited_tokens < 16
+
+
 def test_a_conversation_returns_after_its_title():
     front = arms.work(arms.usher(one_slot()), replace(PATIENT, titles=1))
     assert all(ask.job.steps == ("forward",) and ask.first_token_s < 1.5 for ask in user_messages(front))

@@ -208,3 +208,77 @@ def test_slow_swaps_cost_a_warm_turn_nothing():
         each.step()
     assert "cache swaps are slow" in front.log
     assert agent.step().waited_tokens < 200
+
+
+@EACH_MEMORY
+@pytest.mark.parametrize("pause_s", [None, 0, 3], ids=["running", "just stopped", "stopped"])
+def test_a_stop_saves_a_conversation_whose_reply_is_cut_off_and_the_others_too(machine, pause_s):
+    front = arms.usher(one_slot(machine))
+    other, agent = Agent(front, 3000), Agent(front, 3000)
+    for each in (other, agent):
+        each.chat = each.chat.then(Message("assistant", text(10)), Message("user", text(6000)))
+        each.step()
+    cut_off = Ask(agent.chat, Message("assistant", text(5000)), hints=agent.hints)
+    if pause_s is None:
+        front.ask(cut_off)(lambda _: None)
+    else:
+        cut_off.patience_s = 3
+        front.clock.finish(arms.asking(front, cut_off))
+    front.clock.finish(arms.sleeping(3 if pause_s is None else pause_s))
+    front.clock.finish(arms.restarting(front))
+    assert cut_off.error is not None
+    assert (agent.step().waited_tokens < 200, other.step().waited_tokens < 200) == (True, True)
+
+
+def chatting(arm, machine, turns):
+    """Each turn is the user's messages so far, and the pause after it. Returns what the last one waited for."""
+    front, system, replies = arm(one_slot(machine)), Message("system", text(30)), {}
+    for messages, pause_s in turns:
+        chat = Chat(TEMPLATES["plain"], (system,), has_tools=False)
+        for message in messages[:-1]:
+            chat = chat.then(message, replies[message])
+        ask = Ask(chat.then(messages[-1]), replies.setdefault(messages[-1], Message("assistant", text(50))))
+        front.clock.finish(arms.asking(front, ask))
+        front.clock.finish(arms.sleeping(pause_s))
+    return ask.waited_tokens
+
+
+@EACH_MEMORY
+def test_going_back_to_the_branch_that_an_edit_left_costs_no_more_than_directly(machine):
+    first, edit, more, back = ([Message("user", text(size)) for _ in range(4)] for size in (2000, 50, 3000, 20))
+    turns = [
+        first[:1],
+        first[:2],
+        first[:3],
+        first,
+        [first[0], edit[0]],
+        [first[0], edit[0], more[0]],
+        first + back[:1],
+    ]
+    ours, direct = (chatting(arm, machine, [(turn, 0) for turn in turns]) for arm in (arms.usher, arms.direct))
+    assert ours <= direct + 1 < 100  # one token starts the swap
+
+
+@EACH_MEMORY
+def test_a_short_question_aside_does_not_cost_a_long_chat_its_place_in_the_ram_cache(machine):
+    long = [Message("user", text(500)) for _ in range(13)]
+    turns = [*((long[:size], 60) for size in range(1, 13)), ([Message("user", text(30))], 5), (long, 0)]
+    ours, direct = (chatting(arm, machine, turns) for arm in (arms.usher, arms.direct))
+    assert ours <= direct < 600
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_chat_that_may_have_left_the_ram_cache_is_looked_for_there_before_an_older_file(is_held):
+    front = arms.usher(one_slot(SWA))
+    main = Agent(front, 6000)
+    main.step(pause_s=120)
+    for _ in range(7):
+        main.chat = main.chat.then(Message("user", text(1000)))
+        main.step()
+    for _ in range(5):
+        Agent(front, 100).step()
+    if not is_held:
+        front.servers[0].ram.clear()
+    ask = main.step()
+    assert any("restore" in step for step in ask.job.steps) is not is_held
+    assert ask.waited_tokens < (200 if is_held else len(ask.chat.tokens) - 6000 + 2048)
