@@ -64,14 +64,17 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
     job, slot, conversation = attempt.job, attempt.slot, attempt.job.conversation
     if slot is None or conversation is None or attempt.log or not server.caps.has_ram_tier:
         return None
-    if (entry := server.ram.take(conversation)) is None or not _is_worth_a_look(entry, job, server):
+    if (entry := server.ram.entries.get(conversation)) is None or not _is_worth_a_look(entry, job, server):
         return None
-    is_whole = job.extends and (job.goal is Goal.SERVE or entry.prompt is job.prompt)
-    shared = entry.held_tokens if is_whole else common_prefix(entry.tokens, job.tokens or entry.tokens)
+    shared = common_prefix(entry.tokens, job.tokens or entry.tokens)
+    follows_reply = job.forecast is not None and entry.prompt is job.forecast.base and shared == len(entry.tokens)
+    if job.extends and (job.goal is Goal.SERVE or entry.prompt is job.prompt or follows_reply):
+        shared = entry.held_tokens
     if shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
         return None
     if not server.swap_pays(entry.held_tokens):
         return None
+    server.ram.take(conversation)
     if server.is_parting or not server.would_swap(slot.cache, job):
         swap = Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=lambda _: _expect(entry, attempt, server))
         return [*[Step("scrub", Erase(), "scrub")] * server.is_parting, swap]

@@ -110,6 +110,19 @@ def test_asking_again_after_a_title_and_a_guess_finds_the_old_state():
     assert again.waited_tokens < 16
 
 
+def test_a_conversation_that_is_mostly_its_reply_returns_from_ram_and_not_from_an_older_file():
+    front = arms.usher(Setup(MACHINES["strix-qwen"], slots=1))
+    chat = Chat(TEMPLATES["keeping"], (Message("system", text(1200)), Message("user", text(300))))
+    title = Chat(chat.template, (Message("system", text(60)), Message("user", text(20))), has_tools=False)
+    reply = Message("assistant", text(6000))
+    front.clock.finish(
+        arms.asking(front, Ask(chat, reply), Ask(title, Message("assistant", text(8)), hints=Hints(is_side=True)))
+    )
+    front.clock.finish(arms.sleeping(2))
+    front.clock.finish(arms.asking(front, ask := Ask(chat.then(reply, Message("user", text(30))), reply)))
+    assert ask.waited_tokens < 60
+
+
 def test_a_conversation_returns_after_its_title():
     front = arms.work(arms.usher(one_slot()), replace(PATIENT, titles=1))
     assert all(ask.job.steps == ("forward",) and ask.first_token_s < 1.5 for ask in user_messages(front))
