@@ -59,7 +59,7 @@ class SlotCache:
     is_sound: bool = False  # its last logits are known to be finite
     is_approximate: bool = False  # `--cache-reuse` shifted it, so no other conversation may start from it
     may_be_gone: bool = False  # from the RAM cache, where it is expected to be found
-    was_restored: bool = False
+    restored_tokens: int = 0  # that came from a file, and so have no checkpoint among them
     was_crowded: bool = False  # another slot has held tokens in the pool beside it
     had_company: bool = False  # it was computed beside another request
     idle_during_launch: bool = False  # a server that clears idle slots would have cleared it

@@ -128,7 +128,7 @@ def _prefill_a_chunk(attempt: Attempt, server: Server) -> Decision | None:
             return None
     chunk = server.info.ubatch if costs.is_dear else max(_MIN_CHUNK_TOKENS, int(_CHUNK_S / costs.prefill_seconds(1)))
     end = min(start + chunk, job.cut_points.tail)
-    if end == start and cache.was_restored and server.caps.memory.uses_checkpoints and end < len(job.tokens):
+    if end == start and cache.restored_tokens and server.caps.memory.uses_checkpoints and end < len(job.tokens):
         end += 1  # the server computes at least one token, and a file's state has no checkpoint to go back to
     if not server.may_reuse(cache, job.scope, job.tokens, end):
         return None

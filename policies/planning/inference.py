@@ -69,7 +69,7 @@ def _observe_next_turn(reused: int, attempt: Attempt, server: Server) -> None:
     if slot is None or job.conversation is None:
         return
     is_at_home, follows_reply = slot is attempt.own_slot, slot.cache.ending is Ending.REPLY
-    if is_at_home and follows_reply and not slot.cache.was_restored:
+    if is_at_home and follows_reply and not slot.cache.restored_tokens:
         job.conversation.reply_was_reused = reused > previous
     if attempt.reason is Reason.SERVER and attempt.own_slot is not None and reused * 2 > previous:
         _observe_servers_choice(is_at_home, reused, attempt, server)

@@ -167,8 +167,8 @@ def _observe_reuse(cache: SlotCache, tokens: "Tokens | None", reused: int, serve
         server.ram.put_copy(cache)  # the server did, before so deep an edit
     cache.is_approximate |= reused > own and server.has_shifted  # the rest came from the RAM cache
     if not reused:
-        cache.is_approximate = cache.was_restored = False
-        cache.window_floor = 0
+        cache.is_approximate = False
+        cache.window_floor = cache.restored_tokens = 0
 
 
 def _observe_save(call: Save, entry: Entry, attempt: Attempt, server: Server) -> None:
@@ -226,7 +226,8 @@ def _observe_restore(call: Restore, entry: Entry, attempt: Attempt, slot: Slot, 
     if seconds > max(1.0, server.costs.prefill_seconds(result.tokens)):
         why = f"one of {result.tokens} tokens took {seconds:.1f} s, longer than their prefill"
         server.log("warning", "restores are slow", once="", why=why)
-    cache = SlotCache(scope=job.scope, tokens=snapshot.tokens, held_tokens=snapshot.held_tokens, was_restored=True)
+    cache = SlotCache(scope=job.scope, tokens=snapshot.tokens, held_tokens=snapshot.held_tokens)
+    cache.restored_tokens = len(snapshot.tokens)
     cache.ending = Ending.EXACT if snapshot.held_tokens == len(snapshot.tokens) else Ending.REPLY
     if server.caps.may_lose_window and trust.is_cut_to_window(snapshot, server.caps):
         cache.window_floor = snapshot.held_tokens

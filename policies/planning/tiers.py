@@ -144,14 +144,14 @@ def restore(attempt: Attempt, server: Server) -> Decision | None:
     gain = match.reusable_tokens - (0 if is_doubted else position)
     if not server.costs.restore_pays(match.snapshot.held_tokens, gain, server.now):
         return None
-    if is_doubted or _may_hold_more(match, attempt, server):
+    loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
+    least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
+    if job.goal is Goal.WARM:  # nobody waits, so the checkpoints are worth more
+        least = min(least, match.reusable_tokens // 2)
+    if is_doubted or _may_hold_more(match, least, attempt, server):
         # Asking costs a batch at most, while a restore would destroy the slot's checkpoints.
         start = max(match.reusable_tokens, attempt.position * is_doubted)
         end = min(stops.other_stops(attempt, start, server), default=job.cut_points.tail)
-        loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
-        least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
-        if job.goal is Goal.WARM:  # nobody waits, so the checkpoints are worth more
-            least = min(least, match.reusable_tokens // 2)
         return stops.prefill_to(max(end, start), attempt, server, min_reuse=least)
     is_wanted_in_ram, size = attempt.swapped_tokens and attempt.cache.prompt is None, match.reusable_tokens
     is_fragile = server.caps.shares_window_cells and size + 1 < len(job.tokens)
@@ -170,7 +170,7 @@ def may_keep_reply(attempt: Attempt) -> bool:
     return has_previous_turn and common_prefix(cache.known_tokens, job.tokens) == len(cache.known_tokens)
 
 
-def _may_hold_more(match: Match, attempt: Attempt, server: Server) -> bool:
+def _may_hold_more(match: Match, least: int, attempt: Attempt, server: Server) -> bool:
     """Its own slot may have checkpoints that the proxy does not know of, and enough to gain for a look."""
     job, cache, costs = attempt.job, attempt.cache, server.costs
     assert job.tokens is not None
@@ -178,8 +178,11 @@ def _may_hold_more(match: Match, attempt: Attempt, server: Server) -> bool:
         return False
     if not cache.is_known:  # as after an error, which may have left the whole prompt there
         return all(entry.failure is not Failure.TOO_LITTLE_REUSE for entry in job.entries_here())
-    known, rest = common_prefix(cache.known_tokens, job.tokens), len(job.tokens) - match.reusable_tokens
-    gain = rest if known == len(cache.known_tokens) else known - match.reusable_tokens
+    known = common_prefix(cache.known_tokens, job.tokens)
+    most = len(job.tokens) if known == len(cache.known_tokens) and cache.ending is not Ending.EXACT else known
+    if most < max(least, cache.restored_tokens):
+        return False
+    gain = most - match.reusable_tokens
     gain_s = costs.prefill_seconds(gain) + costs.restore.seconds(match.snapshot.held_tokens, server.now)
     is_unsure = server.caps.memory.uses_checkpoints or cache.ending is not Ending.EXACT
     pays = job.goal is Goal.WARM or 2 * gain_s > costs.prefill_seconds(min(BATCH_TOKENS, len(job.tokens)))
