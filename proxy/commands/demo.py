@@ -17,6 +17,8 @@ from proxy.commands.bench.workloads import swarm
 from proxy.commands.local.downloads import conda_server
 
 _EXTRA_MODULES = ("gguf", "huggingface_hub", "numpy", "rattler", "safetensors")
+_SLOW_BUILD = """On x86 this build uses no AVX, and is so slow on short turns that the proxy can lose time.
+Put your own llama-server on PATH to compare with that."""
 _NEXT_STEPS = """
 To use it with your own model and agent:
 
@@ -37,7 +39,9 @@ def demo() -> None:
     from proxy.commands.local.smol import smol_model
 
     with orderly_exit():
-        server = shutil.which("llama-server") or _fetch("llama-server from conda-forge", conda_server)
+        if (server := shutil.which("llama-server")) is None:
+            server = _fetch("llama-server from conda-forge", conda_server)
+            click.echo(_SLOW_BUILD)
         model = _fetch("SmolLM2-135M", smol_model)
         click.echo(f"Server: {server}\nModel:  {model}\n")
         click.echo("A main agent gets a title and runs three sub-agents: first directly, then through usher.")
