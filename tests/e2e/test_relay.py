@@ -192,10 +192,11 @@ def test_metrics_and_logs_count_what_the_server_counts_and_hold_no_text(rig):
     first = conversation.send(proxy, stream=True)
     second = conversation.say("more").send(proxy)
     eventually(lambda: len(proxy.events("request")) == 2)
-    assert proxy.metric("usher_tokens_prefilled_total") == server.prefilled()
+    # Work ahead may be under way for a moment, with the slot busy and its tokens not yet counted.
+    eventually(lambda: proxy.metric("usher_tokens_prefilled_total") == server.prefilled())
     assert first.prompt_tokens - 8 <= proxy.metric("usher_tokens_reused_total") < second.prompt_tokens
     assert proxy.metric("usher_placements_total", reason="warm") == 1
-    assert proxy.metric("usher_slots", state="warm") == 1
+    eventually(lambda: proxy.metric("usher_slots", state="warm") == 1)
     for name in ("time_to_first_token", "time_per_output_token", "request_duration"):
         assert proxy.metric(f"gen_ai_server_{name}_seconds_bucket", le="1200.0") == 2
     assert "secret" not in proxy.log.read_text() + proxy.get("/metrics").text + proxy.get("/usher/status").text
