@@ -6,8 +6,8 @@ import pytest
 
 from proxy.commands.doctor.checks import slots
 from proxy.commands.doctor.checkup import CHECKS
-from proxy.commands.doctor.patient import admit
 from proxy.commands.doctor.report import Inconclusive, Report
+from proxy.commands.doctor.server import connect
 from proxy.llama.client import Llama, open_session
 from tests.rig.builds import BUILDS
 from tests.rig.doctor import diagnose, run_doctor
@@ -134,8 +134,8 @@ async def test_where_rounding_tells_nothing_the_pool_is_filled_or_left_unchecked
     server = rig.server("dense", "-c", 1024, "-np", 2, "-kvu", *rig.recommended)
     async with open_session() as session:
         session.headers["Connection"] = "close"
-        patient = await admit(Llama(session, server.url), force=False)
-        assert "a slot lost its prompt" in (await slots.shared_pool(patient, Report())).measurement["evidence"]
+        examined = await connect(Llama(session, server.url), force=False)
+        assert "a slot lost its prompt" in (await slots.shared_pool(examined, Report())).measurement["evidence"]
         monkeypatch.setattr(slots, "_FILL_BUDGET_S", 0)
         with pytest.raises(Inconclusive, match="filling the slots"):
-            await slots.shared_pool(patient, Report())
+            await slots.shared_pool(examined, Report())

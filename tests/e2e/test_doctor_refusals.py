@@ -7,8 +7,8 @@ import time
 import pytest
 
 from proxy.addresses import free_port
-from proxy.commands.doctor.patient import admit
 from proxy.commands.doctor.report import DoctorError
+from proxy.commands.doctor.server import connect
 from proxy.commands.local.service import Service
 from proxy.llama.client import Llama, open_session
 from tests.rig.doctor import diagnose, run_doctor
@@ -90,9 +90,9 @@ def test_a_busy_server_is_refused_and_force_keeps_off_its_busy_slot(rig):
 async def test_a_client_that_arrives_later_stops_the_doctor(rig):
     server = rig.server("dense", "-c", 8192, "-np", 1)
     async with open_session() as session:
-        patient = await admit(Llama(session, server.url), force=False)
+        examined = await connect(Llama(session, server.url), force=False)
         with server.post("/completion", ENDLESS, stream=True), pytest.raises(DoctorError, match="Another client"):
-            await patient.overwrite(0)
+            await examined.overwrite(0)
 
 
 @pytest.mark.extended

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 from rich.progress import Progress
 
 from proxy.commands.doctor.checks import batches, logits, slots, snapshots, swaps
-from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Inconclusive, NotChecked, Outcome, Report
+from proxy.commands.doctor.server import ExaminedServer
 from proxy.llama.client import Refused, Unreachable
 
 # In order: later checks read earlier outcomes, and non-finite logits can spoil whatever follows them.
-CHECKS: dict[str, Callable[[Patient, Report], Awaitable[Outcome]]] = {
+CHECKS: dict[str, Callable[[ExaminedServer, Report], Awaitable[Outcome]]] = {
     "single-slot": slots.single_slot,
     "split-batches": batches.split_batches,
     "idle-slots-cleared": slots.idle_slots_cleared,
@@ -26,7 +26,7 @@ CHECKS: dict[str, Callable[[Patient, Report], Awaitable[Outcome]]] = {
 STEP_TIMEOUT_S = 600
 
 
-async def check_up(patient: Patient, progress: Progress) -> Report:
+async def check_up(server: ExaminedServer, progress: Progress) -> Report:
     report, lost = Report(), None
     bar = progress.add_task("", total=len(CHECKS))
     for name, check in CHECKS.items():
@@ -35,7 +35,7 @@ async def check_up(patient: Patient, progress: Progress) -> Report:
             if lost:
                 raise Inconclusive(lost)
             async with asyncio.timeout(STEP_TIMEOUT_S):
-                report.add(await check(patient, report))
+                report.add(await check(server, report))
         except Inconclusive as reason:
             report.add(NotChecked(name, str(reason)))
         except Refused as refusal:
@@ -47,5 +47,5 @@ async def check_up(patient: Patient, progress: Progress) -> Report:
             report.add(NotChecked(name, lost))
         progress.advance(bar)
     if not lost:
-        await patient.discharge()
+        await server.discharge()
     return report

@@ -21,8 +21,8 @@ from proxy.commands.doctor.display import show
 from proxy.commands.doctor.launch import launched
 from proxy.commands.doctor.log_lines import read_lines
 from proxy.commands.doctor.logs import read_log
-from proxy.commands.doctor.patient import SNAPSHOT, Patient, admit, server_behind
 from proxy.commands.doctor.report import DoctorError, Report
+from proxy.commands.doctor.server import SNAPSHOT, ExaminedServer, connect, server_behind
 from proxy.commands.doctor.soak import Tally, soak
 from proxy.commands.doctor.soak_report import BASELINE, soak_report
 from proxy.commands.options import KEY, usual_server
@@ -45,7 +45,7 @@ class _Target:
             yield url
 
     @asynccontextmanager
-    async def admitted(self, url: str) -> AsyncIterator[Patient]:
+    async def connected(self, url: str) -> AsyncIterator[ExaminedServer]:
         async with open_session() as session:
             # The server drops a connection after a stream without saying so; reusing it would look like a crash.
             session.headers["Connection"] = "close"
@@ -53,7 +53,7 @@ class _Target:
                 click.echo(f"{url} is llama-usher. The server behind it is {behind}, which is examined.", err=True)
                 url = behind
             # Nobody else knows the port of a server that the doctor started.
-            patient = await admit(
+            server = await connect(
                 Llama(session, url, bearer(self.api_key), self.model), self.force or bool(self.command)
             )
             if not self.command:
@@ -62,7 +62,7 @@ class _Target:
                     f"If the server can save slots, it leaves one small file, {SNAPSHOT}.",
                     err=True,
                 )
-            yield patient
+            yield server
 
 
 def _setting(text: str) -> str:
@@ -170,10 +170,10 @@ def _examine_log(file: io.BufferedReader, ubatch: int | None) -> tuple[Report, J
 
 def _check_up(target: _Target) -> tuple[Report, Json]:
     async def examine(url: str) -> tuple[Report, Json]:
-        async with target.admitted(url) as patient:
+        async with target.connected(url) as server:
             with _progress() as progress:
-                report = await check_up(patient, progress)
-        return report, {"recommended": asdict(advise(report, patient.props, target.command))}
+                report = await check_up(server, progress)
+        return report, {"recommended": asdict(advise(report, server.props, target.command))}
 
     with target.running(dict(os.environ), with_saving=False) as url:
         return asyncio.run(examine(url))
@@ -181,9 +181,9 @@ def _check_up(target: _Target) -> tuple[Report, Json]:
 
 def _soak_each(target: _Target, runs: int, tolerance: float, settings: tuple[str, ...]) -> tuple[Report, Json]:
     async def examine(url: str, label: str) -> Tally:
-        async with target.admitted(url) as patient:
+        async with target.connected(url) as server:
             with _progress() as progress:
-                return await soak(patient, runs, tolerance, progress, label)
+                return await soak(server, runs, tolerance, progress, label)
 
     changes = {setting: dict([setting.split("=", 1)]) for setting in settings}
     # A varied name that the shell already exports would make the baseline a second copy of that setting.

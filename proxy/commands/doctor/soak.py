@@ -11,8 +11,8 @@ from rich.progress import Progress
 from proxy.commands.doctor.answers import Answer
 from proxy.commands.doctor.checks.snapshots import saving_obstacle
 from proxy.commands.doctor.checkup import STEP_TIMEOUT_S
-from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import DoctorError, Inconclusive
+from proxy.commands.doctor.server import ExaminedServer
 from proxy.llama.client import Refused, ServerError, Unreachable
 
 _PREFIX_TOKENS, _TAIL_TOKENS = 80, 12  # older builds make no checkpoint below 64 tokens
@@ -45,26 +45,26 @@ class Tally:
 class _Cases:
     """Each case reaches the first of `prompts`, or several, by a fragile route, and returns the answers in order."""
 
-    def __init__(self, patient: Patient) -> None:
-        self.patient = patient
-        self.slots = patient.slots[:_PARALLEL_SLOTS]
+    def __init__(self, server: ExaminedServer) -> None:
+        self.server = server
+        self.slots = server.slots[:_PARALLEL_SLOTS]
         # The same prompts every time, so that soaks can be compared. Every case starts cold, so no cache interferes.
         rng = random.Random(0)
-        self.prefix = rng.choices(patient.words, k=_PREFIX_TOKENS)
-        self.prompts = [self.prefix + rng.choices(patient.words, k=_TAIL_TOKENS) for _ in self.slots]
-        self.detour = self.prefix + [word for word in patient.words if word != self.prompts[0][_PREFIX_TOKENS]][:3]
+        self.prefix = rng.choices(server.words, k=_PREFIX_TOKENS)
+        self.prompts = [self.prefix + rng.choices(server.words, k=_TAIL_TOKENS) for _ in self.slots]
+        self.detour = self.prefix + [word for word in server.words if word != self.prompts[0][_PREFIX_TOKENS]][:3]
 
     async def rollback(self) -> list[Answer]:
-        await self.patient.ask(self.detour, self.slots[0], cold=True, generate=4)
-        return [await self.patient.ask(self.prompts[0], self.slots[0])]
+        await self.server.ask(self.detour, self.slots[0], cold=True, generate=4)
+        return [await self.server.ask(self.prompts[0], self.slots[0])]
 
     async def split_batches(self) -> list[Answer]:
         for end in _SPLITS:
-            await self.patient.prefill(self.prompts[0][:end], self.slots[0], cold=end == _SPLITS[0])
-        return [await self.patient.ask(self.prompts[0], self.slots[0])]
+            await self.server.prefill(self.prompts[0][:end], self.slots[0], cold=end == _SPLITS[0])
+        return [await self.server.ask(self.prompts[0], self.slots[0])]
 
     async def parallel_slots(self) -> list[Answer]:
-        asks = (self.patient.ask(p, slot, cold=True) for p, slot in zip(self.prompts, self.slots, strict=True))
+        asks = (self.server.ask(p, slot, cold=True) for p, slot in zip(self.prompts, self.slots, strict=True))
         answers = []
         # Every request must end before an error is raised, or the next case would pin a busy slot.
         for result in await asyncio.gather(*asks, return_exceptions=True):
@@ -74,16 +74,16 @@ class _Cases:
         return answers
 
     async def save_restore(self) -> list[Answer]:
-        await self.patient.prefill(self.prefix, self.slots[0], cold=True)
-        await self.patient.save(self.slots[0])
-        await self.patient.restore(self.slots[-1])
-        return [await self.patient.ask(self.prompts[0], self.slots[-1])]
+        await self.server.prefill(self.prefix, self.slots[0], cold=True)
+        await self.server.save(self.slots[0])
+        await self.server.restore(self.slots[-1])
+        return [await self.server.ask(self.prompts[0], self.slots[-1])]
 
 
-async def soak(patient: Patient, runs: int, tolerance: float, progress: Progress, label: str) -> Tally:
+async def soak(server: ExaminedServer, runs: int, tolerance: float, progress: Progress, label: str) -> Tally:
     """One run is every case once. It fails if any case does."""
     bar = progress.add_task(label, total=runs)
-    tally, cases = Tally(), _Cases(patient)
+    tally, cases = Tally(), _Cases(server)
     routes: dict[str, Callable[[], Awaitable[list[Answer]]]] = {
         "rollback": cases.rollback,
         "split-batches": cases.split_batches,
@@ -94,9 +94,9 @@ async def soak(patient: Patient, runs: int, tolerance: float, progress: Progress
         async with asyncio.timeout(STEP_TIMEOUT_S):
             if len(cases.slots) < 2:
                 tally.skipped["parallel-slots"] = "it needs two idle slots"
-            if obstacle := await saving_obstacle(patient):
+            if obstacle := await saving_obstacle(server):
                 tally.skipped["save-restore"] = f"saving answered {obstacle}"
-            cold = [await _cold_answer(patient, prompt, tolerance) for prompt in cases.prompts]
+            cold = [await _cold_answer(server, prompt, tolerance) for prompt in cases.prompts]
     except (ServerError, Inconclusive, TimeoutError) as error:
         raise DoctorError(f"The cold run, which the soak compares with, failed: {str(error) or 'no answer'}") from None
     tally.cases = [name for name in routes if name not in tally.skipped]
@@ -118,16 +118,16 @@ async def soak(patient: Patient, runs: int, tolerance: float, progress: Progress
     for name in ("rollback", "save-restore"):
         if name in reused and not reused[name]:
             tally.skipped[name] = "the server reused nothing, so this case only repeated a cold run"
-    await patient.discharge()
+    await server.discharge()
     return tally
 
 
-async def _cold_answer(patient: Patient, prompt: list[int], tolerance: float) -> Answer | None:
+async def _cold_answer(server: ExaminedServer, prompt: list[int], tolerance: float) -> Answer | None:
     """A cold run can be the flaky one, so two must agree. None if no two do."""
     seen: list[Answer] = []
     for _ in range(_COLD_ATTEMPTS):
         try:
-            answer = await patient.ask(prompt, patient.slots[0], cold=True)
+            answer = await server.ask(prompt, server.slots[0], cold=True)
         except Refused as refusal:
             if refusal.status < 500:
                 raise

@@ -1,1 +1,1 @@
-"""The checks of a running server. Each takes the patient and the report so far, and returns one outcome."""
+"""The checks of a running server. Each takes the server and the report so far, and returns one outcome."""

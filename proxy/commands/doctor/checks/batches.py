@@ -1,7 +1,7 @@
 """Whether a chat history is prefilled in whole batches."""
 
-from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
+from proxy.commands.doctor.server import ExaminedServer
 from proxy.llama.client import Json
 
 SPLIT_FIX = (
@@ -11,13 +11,13 @@ SPLIT_FIX = (
 _USER_MESSAGES = 12
 
 
-async def split_batches(patient: Patient, _: Report) -> Outcome:
+async def split_batches(server: ExaminedServer, _: Report) -> Outcome:
     turns = range(2 * _USER_MESSAGES - 1)
     chat = {"messages": [{"role": ("user", "assistant")[turn % 2], "content": f"Step {turn}"} for turn in turns]}
-    tokens = await patient.llama.tokenize(await patient.llama.render(chat))
-    as_chat = await _count_batches(patient, "/v1/chat/completions", chat | {"max_tokens": 1})
+    tokens = await server.llama.tokenize(await server.llama.render(chat))
+    as_chat = await _count_batches(server, "/v1/chat/completions", chat | {"max_tokens": 1})
     # The same tokens without their roles show what the batch size and checkpoints alone cost.
-    as_tokens = await _count_batches(patient, "/completion", {"prompt": tokens, "n_predict": 1})
+    as_tokens = await _count_batches(server, "/completion", {"prompt": tokens, "n_predict": 1})
     measurement = {
         "user_messages": _USER_MESSAGES,
         "tokens": len(tokens),
@@ -33,10 +33,10 @@ async def split_batches(patient: Patient, _: Report) -> Outcome:
     return Finding("split-batches", "slow", f"Every user message ends a batch. {summary}", SPLIT_FIX, measurement)
 
 
-async def _count_batches(patient: Patient, path: str, body: Json) -> int:
+async def _count_batches(server: ExaminedServer, path: str, body: Json) -> int:
     """The server reports progress once per batch, so this needs no --metrics and ignores other clients."""
-    body |= {"id_slot": await patient.claim(patient.slots[0]), "cache_prompt": False, "return_progress": True}
-    reports = [event.get("prompt_progress", {}) async for event in patient.llama.stream(path, body)]
+    body |= {"id_slot": await server.claim(server.slots[0]), "cache_prompt": False, "return_progress": True}
+    reports = [event.get("prompt_progress", {}) async for event in server.llama.stream(path, body)]
     batches = len({report["processed"] for report in reports if report.get("processed")})
     if not batches:
         raise Inconclusive("the server does not report a prompt's progress")

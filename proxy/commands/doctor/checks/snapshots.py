@@ -1,17 +1,17 @@
 """Whether a slot can be saved, and whether a restored one is worth having and safe to use."""
 
-from proxy.commands.doctor.patient import Patient
 from proxy.commands.doctor.report import Finding, Inconclusive, Outcome, Passed, Report
+from proxy.commands.doctor.server import ExaminedServer
 from proxy.llama.client import Refused
 
 _RESTORED_TOKENS = 256
 
 
-async def saving_obstacle(patient: Patient) -> Refused | None:
+async def saving_obstacle(server: ExaminedServer) -> Refused | None:
     """Why a slot cannot be saved. Only a real save tells: a projector or a read-only folder shows no sooner."""
-    await patient.overwrite(patient.slots[0])
+    await server.overwrite(server.slots[0])
     try:
-        await patient.save(patient.slots[0])
+        await server.save(server.slots[0])
     except Refused as refusal:
         return refusal
     return None
@@ -21,8 +21,8 @@ def _blames_projector(obstacle: Refused | None) -> bool:
     return obstacle is not None and "multimodal" in obstacle.message
 
 
-async def no_slot_saving(patient: Patient, _: Report) -> Outcome:
-    obstacle = await saving_obstacle(patient)
+async def no_slot_saving(server: ExaminedServer, _: Report) -> Outcome:
+    obstacle = await saving_obstacle(server)
     if obstacle is None:
         return Passed("no-slot-saving", "A slot was saved to a file.")
     if _blames_projector(obstacle):
@@ -32,23 +32,23 @@ async def no_slot_saving(patient: Patient, _: Report) -> Outcome:
     return Finding("no-slot-saving", "slow", summary, fix, {"status": obstacle.status})
 
 
-async def mmproj_blocks_saving(patient: Patient, _: Report) -> Outcome:
-    obstacle = await saving_obstacle(patient)
+async def mmproj_blocks_saving(server: ExaminedServer, _: Report) -> Outcome:
+    obstacle = await saving_obstacle(server)
     if obstacle and _blames_projector(obstacle):
         summary = f"The loaded projector turns off save and restore, even for text. Saving answered: {obstacle}"
         fix = "Upgrade to llama.cpp b11434 or later. If you send no images, drop --mmproj; with -hf, add --no-mmproj."
         return Finding("mmproj-blocks-saving", "slow", summary, fix, {"status": obstacle.status})
-    if not any(patient.props.get("modalities", {}).values()):
+    if not any(server.props.get("modalities", {}).values()):
         return Passed("mmproj-blocks-saving", "No projector is loaded.")
     if obstacle:
         raise Inconclusive("a projector is loaded, but its effect shows only with a working --slot-save-path")
     return Passed("mmproj-blocks-saving", "A slot was saved with a projector loaded.")
 
 
-async def restore_useless(patient: Patient, report: Report) -> Outcome:
-    prompt = await _save_a_prompt(patient, report)
-    await patient.restore(patient.slots[0])
-    reused = (await patient.prefill(prompt + patient.prompt(8), patient.slots[0])).reused_tokens
+async def restore_useless(server: ExaminedServer, report: Report) -> Outcome:
+    prompt = await _save_a_prompt(server, report)
+    await server.restore(server.slots[0])
+    reused = (await server.prefill(prompt + server.prompt(8), server.slots[0])).reused_tokens
     measurement = {"saved_tokens": len(prompt), "reused_tokens": reused}
     summary = f"A prompt that continues a restored slot reused {reused} of its {len(prompt)} tokens."
     if reused >= len(prompt) // 2:
@@ -57,22 +57,22 @@ async def restore_useless(patient: Patient, report: Report) -> Outcome:
     return Finding("restore-useless", "slow", f"A restore succeeds and saves no work. {summary}", fix, measurement)
 
 
-async def stale_checkpoints(patient: Patient, report: Report) -> Outcome:
+async def stale_checkpoints(server: ExaminedServer, report: Report) -> Outcome:
     """Rewinds a restored slot twice: once clean, once after another prompt left a checkpoint in reach."""
-    slot = patient.slots[0]
-    saved = await _save_a_prompt(patient, report)
+    slot = server.slots[0]
+    saved = await _save_a_prompt(server, report)
     shared = len(saved) - 16
-    rewound = saved[:shared] + patient.prompt(8)
-    await patient.restore(slot)
-    clean = await patient.ask(rewound, slot)
+    rewound = saved[:shared] + server.prompt(8)
+    await server.restore(slot)
+    clean = await server.ask(rewound, slot)
     if clean.reused_tokens >= shared:
         return Passed("stale-checkpoints", "The model rewinds without checkpoints.")
-    if patient.may_speculate:
+    if server.may_speculate:
         raise Inconclusive("the server may have a draft model, and a stale checkpoint could then crash it")
-    await patient.prefill(patient.prompt(shared - 16), slot, cold=True)
-    await patient.restore(slot, drop_checkpoints=False)
-    stale = await patient.ask(rewound, slot)
-    await patient.overwrite(slot)
+    await server.prefill(server.prompt(shared - 16), slot, cold=True)
+    await server.restore(slot, drop_checkpoints=False)
+    stale = await server.ask(rewound, slot)
+    await server.overwrite(slot)
     if stale.reused_tokens <= clean.reused_tokens:
         return Passed("stale-checkpoints", "A restored slot did not use the checkpoint of the prompt before it.")
     moved = stale.distance(clean) if stale.is_finite and clean.is_finite else None
@@ -88,10 +88,10 @@ async def stale_checkpoints(patient: Patient, report: Report) -> Outcome:
     return Finding("stale-checkpoints", "wrong-answers", summary, fix, measurement)
 
 
-async def _save_a_prompt(patient: Patient, report: Report) -> list[int]:
+async def _save_a_prompt(server: ExaminedServer, report: Report) -> list[int]:
     if not (report.has_passed("no-slot-saving") and report.has_passed("mmproj-blocks-saving")):
         raise Inconclusive("the server cannot save a slot")
-    prompt = patient.prompt(min(_RESTORED_TOKENS, patient.context - 16))
-    await patient.prefill(prompt, patient.slots[0], cold=True)
-    await patient.save(patient.slots[0])
+    prompt = server.prompt(min(_RESTORED_TOKENS, server.context - 16))
+    await server.prefill(prompt, server.slots[0], cold=True)
+    await server.save(server.slots[0])
     return prompt

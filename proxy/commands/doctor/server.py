@@ -14,7 +14,7 @@ from proxy.commands.doctor.report import DoctorError, Inconclusive
 from proxy.llama.client import Json, Llama, Refused, ServerError, Unreachable
 
 SNAPSHOT = "usher-doctor.bin"
-_ADMISSION_TIMEOUT_S = 60
+_CONNECT_TIMEOUT_S = 60
 _WORDS = (
     "the file was read and then written again with one more line so that every test could pass before we move on to "
     "a new function which takes two numbers from this list or returns an error when it is empty"
@@ -22,10 +22,10 @@ _WORDS = (
 
 
 @dataclass
-class Patient:
+class ExaminedServer:
     llama: Llama
     props: Json
-    slots: list[int]  # the ones that were idle on admission; no other is ever pinned
+    slots: list[int]  # the ones that were idle at the start; no other is ever pinned
     words: list[int]
     force: bool
     shows_slots: bool
@@ -114,17 +114,15 @@ async def server_behind(proxy: Llama) -> str | None:
     raise DoctorError(f"{proxy.url} is llama-usher. To examine a server behind it, run {commands} on its machine.")
 
 
-async def admit(llama: Llama, force: bool) -> Patient:
+async def connect(llama: Llama, force: bool) -> ExaminedServer:
     """Changes nothing on the server. Raises DoctorError, with the cause, for one that cannot be examined."""
     try:
-        async with asyncio.timeout(_ADMISSION_TIMEOUT_S):
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             props = await _read_props(llama)
             states = await _read_slots(llama)
             words = list(dict.fromkeys(await llama.tokenize(_WORDS, add_special=False)))
     except TimeoutError:
-        raise DoctorError(
-            f"{llama.url} did not answer in {_ADMISSION_TIMEOUT_S} s. It is very busy, or stuck."
-        ) from None
+        raise DoctorError(f"{llama.url} did not answer in {_CONNECT_TIMEOUT_S} s. It is very busy, or stuck.") from None
     except Unreachable as error:
         raise DoctorError(f"Cannot reach {error}. Start llama-server, or name it with --upstream.") from None
     except Refused as refusal:
@@ -140,7 +138,7 @@ async def admit(llama: Llama, force: bool) -> Patient:
         )
     idle = [slot for slot in every if slot not in busy] or every
     may_speculate = states is None or any(state.get("speculative") for state in states)
-    return Patient(llama, props, idle, words, force, states is not None, may_speculate)
+    return ExaminedServer(llama, props, idle, words, force, states is not None, may_speculate)
 
 
 async def _read_props(llama: Llama) -> Json:
