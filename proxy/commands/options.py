@@ -30,7 +30,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error), param, ctx)
 
 
-class _Folder(click.Path):
+class Folder(click.Path):
     """No shell expands the `~` of a path that comes from a unit file or YAML."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -73,7 +73,7 @@ SIZE = Parsed("size", size_in_bytes)
 FEATURE = Parsed("feature", _feature)
 PROFILE = Parsed("file", _profile)
 KEY = Parsed("key", _key)
-FOLDER = _Folder(file_okay=False, path_type=Path)
+FOLDER = Folder(file_okay=False, path_type=Path)
 
 
 def usual_server() -> str:

@@ -327,8 +327,20 @@ def test_the_commands_own_folder_wins_and_is_cleared_even_without_its_index(rig)
     proxy = rig.proxy(None, "--slot-dir", rig.folder / "other", "--", *command)
     talk("agent", 700).send(proxy)
     assert proxy.status()["snapshots"]["folder"] == str(rig.slot_dir)
+    assert len(proxy.events("--slot-dir is not used")) == 1
     proxy.stop()
-    assert list(rig.slot_dir.glob("*.bin"))
+    deleted, *kept = rig.slot_dir.glob("*.bin")
+    deleted.unlink()
+    listed = subprocess.run([USHER, "snapshots", "list", "--slot-dir", rig.slot_dir], capture_output=True, text=True)
+    assert kept and listed.stdout.splitlines()[-1].startswith(f"{len(kept)} snapshot")
     (rig.slot_dir / "usher-index.sqlite").write_text("not a database" * 100)
     subprocess.run([USHER, "snapshots", "clear", "--slot-dir", rig.slot_dir], check=True)
     assert list(rig.slot_dir.iterdir()) == []
+
+
+def test_a_key_file_that_no_header_can_match_gets_a_warning(rig):
+    (keys := rig.folder / "keys.txt").write_text("secret\r\n", encoding="utf-16")
+    place = Place(rig)
+    with place.running(f"{USHER} run $SERVER -m $DENSE --port $PORT --api-key-file {keys}"):
+        assert eventually(lambda: "no usable key in --api-key-file" in place.log(), 30)
+    assert "Traceback" not in place.log()

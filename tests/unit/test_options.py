@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from policies.prompts.profiles import parse_profile
 from proxy.addresses import listen_address, upstream_url
+from proxy.commands.bench.command import bench
 from proxy.commands.options import size_in_bytes
 from proxy.commands.serve.command import run, serve
 from proxy.commands.snapshots import snapshots
@@ -115,3 +116,10 @@ def test_clear_deletes_only_the_proxys_files_and_takes_a_tilde(tmp_path):
     result = CliRunner().invoke(snapshots, ["clear"], env={"HOME": str(tmp_path), "USHER_SLOT_DIR": "~"})
     assert "Deleted 3 snapshots" in result.output
     assert sorted(path.name for path in tmp_path.iterdir()) == ["usher-01234567.bin", "usher-notes.bin"]
+
+
+@pytest.mark.parametrize("command", [bench, run, serve, *snapshots.commands.values()], ids=lambda each: each.name)
+def test_every_slot_dir_takes_a_tilde(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (option,) = (each for each in command.params if "--slot-dir" in each.opts)
+    assert option.type.convert("~", option, None) == tmp_path

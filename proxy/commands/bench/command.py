@@ -14,7 +14,7 @@ from proxy.commands.bench.meter import BenchError
 from proxy.commands.bench.script import Workload
 from proxy.commands.bench.survey import Survey, survey
 from proxy.commands.bench.workloads import NAMES, fresh_salt, standard
-from proxy.commands.options import KEY, URL
+from proxy.commands.options import KEY, URL, Folder
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -26,7 +26,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 @click.option(
     "--slot-dir",
     envvar="USHER_SLOT_DIR",
-    type=click.Path(exists=True, file_okay=False, writable=True, path_type=Path),
+    type=Folder(exists=True, file_okay=False, writable=True, path_type=Path),
     help="With --upstream, the server's --slot-save-path. With a command, where to keep temporary snapshots.",
 )
 @click.option("--ubatch", type=click.IntRange(min=1), metavar="N", help="The ubatch size of the --upstream server.")
