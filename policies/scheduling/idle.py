@@ -47,7 +47,7 @@ class IdleWork:
         return due_at
 
     def persist_for_shutdown(self) -> bool:
-        """Starts the next save, the most valuable first, since time may run out. False if there is none left."""
+        """Starts the next save, the most valuable first, since time may run out. False once none is to come."""
         server, free = self._server, self._table.free_slots()
         free.sort(key=lambda slot: -_worth(slot.cache, server.now))
         for depth in (Persisted.TAIL, Persisted.FULLY):
@@ -59,7 +59,9 @@ class IdleWork:
         in_ram = [cache for owner, cache in server.ram.entries.items() if owner not in self._fetched]
         wanted = [cache for cache in in_ram if self._would_be_lost(cache, Persisted.TAIL) and server.caps.has_ram_tier]
         if not wanted or not free:
-            return False
+            # A request that was just hung up on keeps its slot until a poll shows that idle.
+            is_stopping = any(slot.unsure_from is not None and slot.abandoned_tokens for slot in self._table.slots)
+            return is_stopping and server.caps.uses_snapshots and server.location.is_visible
         cache, job = max(wanted, key=lambda cache: _worth(cache, server.now)), self._dispatcher.new_job(Goal.PERSIST)
         job.conversation, job.prompt, job.scope = cache.conversation, cache.prompt, cache.scope or Scope()
         job.depth, job.change = Persisted.TAIL, Change(ChangeKind.EXTENDED)

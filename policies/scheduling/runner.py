@@ -306,10 +306,7 @@ class Runner:
         if self._table.claims:
             return False
         if self.server.is_parting:
-            # A request that was just hung up on keeps its slot until a poll shows that idle.
-            is_stopping = any(slot.unsure_from is not None and slot.abandoned_tokens for slot in self._table.slots)
-            is_worth_waiting = is_stopping and self.server.caps.uses_snapshots and self.server.location.is_visible
-            self.has_parted = not self._idle_work.persist_for_shutdown() and not is_worth_waiting
+            self.has_parted = not self._idle_work.persist_for_shutdown()
         elif isinstance(wanted := self._idle_work.start_next(), RenderFirst):
             self._render(wanted, None)
         else:
