@@ -83,13 +83,14 @@ def _ahead(tallies):
 
 
 def _row(result, direct):
-    worst = max(ours / theirs for ours, theirs in zip(result.session_seconds, direct.session_seconds, strict=True))
+    ratios = [ours / theirs for ours, theirs in zip(result.session_seconds, direct.session_seconds, strict=True)]
     return [
         *(result.machine, result.slots, result.template, result.people, result.arm),
         *(_quantiles(result.first_token_s[kind]) for kind in KINDS),
         f"{result.waited_tokens / result.new_tokens:.2f}",
         f"{sum(result.session_seconds) / 3600:.1f} h ({sum(result.session_seconds) / sum(direct.session_seconds):.1%})",
-        f"{worst:.1%}",
+        f"{max(ratios):.1%}",
+        f"{sum(ratio > 1.02 for ratio in ratios)} of {len(ratios)}",
         f"{result.worst_pause_s:.1f} s",
         f"{result.bytes_written / 1e9:.0f} GB ({result.bytes_written / result.final_bytes:.1f})",
         _ahead(result.tallies),
@@ -120,7 +121,7 @@ def main(path, machines, slots, templates, people, count, json_path):
     print_markdown(
         [
             *("Machine", "Slots", "Template", "People", "Arm", *(kind.capitalize() for kind in KINDS)),
-            *("Waited for / new", "Total", "Worst session", "Worst pause", "Written (/ final size)"),
+            *("Waited for / new", "Total", "Worst session", "Over 102%", "Worst pause", "Written (/ final size)"),
             *("Ahead: missed, never asked for", "Failed"),
         ],
         (_row(result, results[index - index % 2]) for index, result in enumerate(results)),

@@ -266,7 +266,8 @@ class Server:
             self._call_off = self.clock.after(0, self._step) if self._inbox else None
             return
         machine, tokens = self.setup.machine, sum(batch.values())
-        step_s, steps = machine.batch_seconds(tokens, max(slot.state.size for slot in batch)), 1
+        depth = sum(slot.state.size * count for slot, count in batch.items()) / tokens  # each token at its own
+        step_s, steps = machine.batch_seconds(tokens, depth), 1
         if all(slot.task.generated for slot in batch):
             step_s /= machine.draft_speedup if all(slot.state.has_drafts for slot in batch) else 1
             steps = min(_STEPS_AT_ONCE, *(len(slot.task.reply) - slot.task.generated for slot in batch))
