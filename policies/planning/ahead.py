@@ -64,6 +64,8 @@ def stop_long_call(attempt: Attempt, server: Server) -> Wait | bool:
     last, job = attempt.last, attempt.job
     if last is None or attempt.ticket is None or attempt.verdict or not isinstance(last.step.call, Prefill):
         return False
+    if last.step.call is COPY_TO_RAM:  # the server would finish it all the same
+        return False
     if server.now < (until := last.at + 2 * _CHUNK_S + 3 * server.costs.call_seconds):
         return Wait(until)
     waiting = (other for other in server.requests() if other.conversation is not job.conversation or not other.goes_on)

@@ -104,6 +104,9 @@ def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, 
     elif entry.failure is Failure.CANCELLED and entry.is_trusted and entry.slot is slot:
         cache.advance(call.tokens[: call.end], Ending.CUT_SHORT, call.end, call.start, [])  # a retry goes on from there
         cache.scope, cache.prompt = job.scope, None
+    elif entry.failure is Failure.TOO_LITTLE_REUSE and entry.is_trusted and job.goal is Goal.PERSIST:
+        cache.advance(call.tokens[: call.end], Ending.CUT_SHORT, call.end, 0, [])  # a rewind that went further back
+        cache.prompt = None
     else:
         server.forget(slot, call.end)
 

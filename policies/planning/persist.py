@@ -5,7 +5,7 @@ from policies.cache.memory import NO_CHECKPOINTS
 from policies.cache.slot_cache import Ending, Persisted, Prompt, SlotCache
 from policies.calls import Erase, Prefill, Save
 from policies.conversations.registry import Conversation
-from policies.planning import tiers
+from policies.planning import ahead, tiers
 from policies.planning.rules import (
     Decision,
     Plan,
@@ -114,6 +114,33 @@ def _fetch_from_ram(attempt: Attempt, server: Server) -> Decision | None:
     return tiers.load_from_ram(attempt, server) if server.is_parting and attempt.cache.prompt is None else None
 
 
+def _keep_a_tool_call(attempt: Attempt, server: Server) -> Decision | None:
+    """Going on to the guessed next prompt makes it known what the slot holds, so that the file has the reply too.
+
+    A final answer is rewound instead, since it may be asked for again.
+    """
+    job, slot = attempt.job, attempt.slot
+    forecast = server.forecasts.pending.get(job.conversation) if job.conversation else None
+    if slot is None or forecast is None or forecast.base is not job.prompt or attempt.log:
+        return None
+    if not (forecast.conversation.awaits_tool_result and forecast.record.is_proven and loses_reply(slot.cache, server)):
+        return None
+    if (guess := forecast.prompt).lacks(cut_points=True):
+        return RenderFirst(guess, with_cut_points=True)
+    if job.tokens is None or guess.tokens is None or guess.cut_points is None or not ahead.is_right(forecast, slot):
+        return None
+    start, end = slot.cache.held_tokens, guess.cut_points.tail
+    pays = server.save_pays(end, end - server.covered(job.scope, guess.tokens, end))
+    if end <= start or not pays or not server.may_reuse(slot.cache, job.scope, guess.tokens, end):
+        return None
+
+    def go_on_with_the_guess(_: object) -> None:
+        job.prompt = slot.cache.prompt = guess
+
+    call = Prefill(guess.tokens, end, start, logprobs=1, min_reuse=len(job.tokens) - _REWIND_SLACK_TOKENS)
+    return [Step(f"prefill {end}", call, "prefill", learn=go_on_with_the_guess)]
+
+
 def _save_next_cut(attempt: Attempt, server: Server) -> Decision | None:
     job, slot = attempt.job, attempt.slot
     assert slot is not None
@@ -148,6 +175,7 @@ RULES: tuple[Rule, ...] = (
     wait_for_poll,
     _render,
     _fetch_from_ram,
+    _keep_a_tool_call,
     _save_next_cut,
     _erase,
 )
@@ -166,6 +194,8 @@ def _saving(cut: int, attempt: Attempt, cache: SlotCache, server: Server) -> Pla
     end = min(end, len(job.tokens) - 2) if is_tried else point  # a reference takes one more token
     if has_saved and (memory.restores_in_part or end + MIN_GAIN_TOKENS > held):
         return []
+    if server.caps.has_ram_tier and end * 2 < cache.held_tokens and not server.ram.has_room_for(cache, None):
+        return []  # before so deep a rewind the server copies the slot to its RAM cache, and drops others there
     if not server.save_pays(end, end - server.covered(job.scope, job.tokens, cut)):
         return []
     save = Step(f"save {held if is_there else end}", Save(), Kind.CONVERSATION)

@@ -120,6 +120,8 @@ def _leave_it_to_the_server(attempt: Attempt, server: Server) -> Decision | None
 
 
 def _save_or_prefill(attempt: Attempt, server: Server) -> Decision | None:
+    if stops.may_cut_back(attempt):
+        return None
     cache, position = attempt.cache, attempt.position
     saves = {} if cache.is_approximate else save_points(attempt, server)
     saves = {end: kind for end, kind in saves.items() if all(e.step.label != f"save {end}" for e in attempt.log)}

@@ -13,7 +13,7 @@ from policies.prompts.fingerprint import CHECKPOINT_DISTANCE, CHECKPOINT_SPACING
 from policies.prompts.tokens import after_picture, common_prefix
 from policies.state.jobs import Attempt, Job
 from policies.state.server import Server
-from policies.views import Feature, Role
+from policies.views import Feature, Reason, Role
 
 MANY_MESSAGES = 8  # from here on, a batch per user message is worth avoiding
 _UNPACED_CHUNK_TOKENS = 8192  # bounded, so that pacing can begin when a stream does
@@ -106,6 +106,11 @@ def needs_tail_checkpoint(job: Job, server: Server) -> bool:
     return can_have_one and (memory == MARKED or conversation.has_long_tail)
 
 
+def may_cut_back(attempt: Attempt) -> bool:
+    """Its own slot may hold most of the prompt, and an early stop would discard the rest."""
+    return attempt.reason is Reason.WARM and not attempt.cache.is_known
+
+
 def pacing_would_cost_reuse(job: Job, cache: SlotCache, server: Server) -> bool:
     """Each chunk adds checkpoints, and they would push out the one that the next user turn goes back to."""
     tokens, cuts = job.tokens, job.cut_points
@@ -122,7 +127,7 @@ def pacing_would_cost_reuse(job: Job, cache: SlotCache, server: Server) -> bool:
 def _safe_chunk_tokens(attempt: Attempt, server: Server) -> int:
     job, caps, cuts = attempt.job, server.caps, attempt.job.cut_points
     assert attempt.slot is not None and cuts is not None
-    if caps.clears_idle_slots is None or pacing_would_cost_reuse(job, attempt.slot.cache, server):
+    if caps.clears_idle_slots is None or may_cut_back(attempt) or pacing_would_cost_reuse(job, attempt.cache, server):
         return server.info.context_tokens
     if caps.memory.uses_checkpoints and not caps.uses_snapshots and attempt.position >= cuts.last_user > 0:
         return max(chunk_tokens(job, server), (cuts.tail - cuts.last_user) // _MAX_UNPROTECTED_CHUNKS)

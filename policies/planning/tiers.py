@@ -6,12 +6,7 @@ from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
 from policies.cache.slot_cache import Ending, Persisted, SlotCache
 from policies.calls import Erase, Failure, Prefill, Restore
 from policies.planning import stops
-from policies.planning.rules import (
-    OVERWRITE,
-    Decision,
-    scrub,
-    was_refused,
-)
+from policies.planning.rules import OVERWRITE, Decision, Plan, scrub, was_refused
 from policies.prompts.tokens import after_picture, common_prefix
 from policies.state import pool
 from policies.state.jobs import Attempt, Goal, Job, Step
@@ -36,8 +31,10 @@ def load_an_earlier_state(attempt: Attempt, server: Server) -> Decision | None:
         return None
     latest, costs = server.ram.entries.get(conversation), server.costs
     have = server.reusable(job, latest) if latest else attempt.position
-    if entry.conversation is not None and entry.conversation.id != conversation.id:  # loading it takes it from another
-        have = max(have, server.covered(job.scope, job.tokens))
+    covered = server.covered(job.scope, job.tokens)
+    is_anothers = entry.conversation is not None and entry.conversation.id != conversation.id  # loading takes it away
+    if is_anothers or covered > reusable + MIN_GAIN_TOKENS:
+        have = max(have, covered)
     gain = reusable - have - MIN_GAIN_TOKENS
     if costs.prefill_seconds(gain) <= costs.swap_seconds(entry.held_tokens, server.now):
         return None
@@ -72,14 +69,23 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
         shared = entry.held_tokens
     if shared * 4 < entry.held_tokens or shared < attempt.position + MIN_GAIN_TOKENS:
         return None
-    if not server.swap_pays(entry.held_tokens):
+    if not _may_load(entry, shared, job, server):
         return None
     server.ram.take(conversation)
-    if server.is_parting or not server.would_swap(slot.cache, job):
+    # What is in a file is kept out of the RAM cache, where it could push out the very entry that is wanted.
+    erases = server.is_parting or (slot.cache.persisted is Persisted.FULLY and not attempt.swapped_tokens)
+    if erases or not server.would_swap(slot.cache, job):
         swap = Step("swap", OVERWRITE, "scrub", is_experiment=True, learn=lambda _: _expect(entry, attempt, server))
-        return [*[Step("scrub", Erase(), "scrub")] * server.is_parting, swap]
+        return [*[Step("scrub", Erase(), "scrub")] * erases, swap]
     _expect(entry, attempt, server)
     return None
+
+
+def _may_load(entry: SlotCache, reusable: int, job: Job, server: Server) -> bool:
+    """A slow swap still beats a slower prefill of what no file holds, if it stalls nobody else."""
+    costs, unsaved = server.costs, reusable - server.covered(job.scope, job.tokens)
+    beats_prefill = costs.swap.seconds(entry.held_tokens, server.now) < costs.prefill_seconds(unsaved)
+    return server.swap_pays(entry.held_tokens) or (beats_prefill and len(server.table.claims) == 1)
 
 
 def _is_worth_a_look(entry: SlotCache, job: Job, server: Server) -> bool:
@@ -127,7 +133,7 @@ def recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision 
 
 def restore(attempt: Attempt, server: Server) -> Decision | None:
     job = attempt.job
-    assert job.tokens is not None and job.cut_points is not None and job.conversation is not None
+    assert job.tokens is not None and job.conversation is not None
     failures = [entry.failure for entry in attempt.log if isinstance(entry.step.call, Restore)]
     has_lost_padding = attempt.last is not None and attempt.last.step.tag == "secure" and attempt.last.failure
     if (None in failures and not has_lost_padding) or len(failures) > _RESTORE_RETRIES:
@@ -144,16 +150,29 @@ def restore(attempt: Attempt, server: Server) -> Decision | None:
     gain = match.reusable_tokens - (0 if is_doubted else position)
     if not server.costs.restore_pays(match.snapshot.held_tokens, gain, server.now):
         return None
+    return _ask_the_slot(match, attempt, server) or _load_file(match, attempt, server)
+
+
+def _ask_the_slot(match: Match, attempt: Attempt, server: Server) -> Plan | None:
+    """Whether it holds as much as the file. That costs a batch at most, while a restore destroys its checkpoints."""
+    job, is_doubted = attempt.job, attempt.cache.may_be_gone
+    assert job.cut_points is not None
     loss = server.costs.restore.seconds(match.snapshot.held_tokens, server.now) / server.costs.prefill_seconds(1)
     least = match.reusable_tokens - int(loss) - MIN_GAIN_TOKENS
     if job.goal is Goal.WARM:  # nobody waits, so the checkpoints are worth more
         least = min(least, match.reusable_tokens // 2)
-    if is_doubted or _may_hold_more(match, least, attempt, server):
-        # Asking costs a batch at most, while a restore would destroy the slot's checkpoints.
-        start = max(match.reusable_tokens, attempt.position * is_doubted)
-        end = min(stops.other_stops(attempt, start, server), default=job.cut_points.tail)
-        return stops.prefill_to(max(end, start), attempt, server, min_reuse=least)
-    is_wanted_in_ram, size = attempt.swapped_tokens and attempt.cache.prompt is None, match.reusable_tokens
+    if not is_doubted and not _may_hold_more(match, least, attempt, server):
+        return None
+    start = max(match.reusable_tokens, attempt.position * is_doubted)
+    end = min(stops.other_stops(attempt, start, server), default=job.cut_points.tail)
+    return stops.prefill_to(max(end, start), attempt, server, min_reuse=least)
+
+
+def _load_file(match: Match, attempt: Attempt, server: Server) -> Plan:
+    job = attempt.job
+    assert job.tokens is not None
+    expected_tokens = attempt.cache.held_tokens if attempt.cache.prompt is not None else 0  # from the RAM cache
+    is_wanted_in_ram, size = attempt.swapped_tokens > expected_tokens, match.reusable_tokens
     is_fragile = server.caps.shares_window_cells and size + 1 < len(job.tokens)
     load = Step(f"restore {size}", Restore(match.snapshot.name), match, is_exclusive=is_fragile)
     # One more token leaves a checkpoint, which needs no padding.

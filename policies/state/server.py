@@ -156,11 +156,13 @@ class Server:
 
     def would_swap(self, cache: SlotCache, job: Job) -> bool:
         """The server turns to its RAM cache when a prompt keeps under half of its slot."""
+        if cache.is_empty:
+            return False
         if job.tokens is not None and cache.known_tokens:
             return common_prefix(cache.known_tokens, job.tokens) * 2 < cache.held_tokens
         theirs = cache.conversation.fingerprint if cache.conversation else None
         if job.prompt is None or theirs is None or job.prompt.fingerprint.preamble != theirs.preamble:
-            return not cache.is_empty
+            return True
         return theirs.preamble_chars * 2 < theirs.chars
 
     def is_kept_in_ram(self, cache: SlotCache, job: Job) -> bool:

@@ -79,6 +79,9 @@ def test_no_request_rolls_back_into_a_restored_sliding_window(rig):
 def test_no_state_crosses_a_change_of_lora(rig, model, flags):
     server, proxy = rig.pair(model, "-np", "2", *flags, "--lora", model_path(f"{model}-lora"))
     agent = talk("agent", 150)
+    Talk(agent.system).say("first task").send(
+        proxy, lora=[{"id": 0, "scale": 0.2}]
+    )  # so the prefix is sure to be saved
     scaled = agent.send(proxy, lora=[{"id": 0, "scale": 0.2}])
     default = agent.send(proxy)
     sibling = Talk(agent.system).say("other task").send(proxy, lora=[{"id": 0, "scale": 0.2}])

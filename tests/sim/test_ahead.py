@@ -205,3 +205,34 @@ def test_a_short_pause_is_not_used_to_rewind_a_first_reply(pause_s):
     front.clock.finish(arms.asking(front, first := Ask(chat, Message("assistant", text(150), text(50), True))))
     assert ask_after(front, pause_s, chat.then(first.reply, Message("tool", text(50))), Hints()).waited_tokens < 80
     assert not any(step.startswith("save") for chore in front.chores for step in chore.steps)
+
+
+def tool_loop(front, turns, reply_tokens=100, template="keeping", hints=Hints(1)):  # noqa: B008
+    """With no pauses. Returns the prompt that would come next."""
+    chat = Chat(TEMPLATES[template], (Message("system", text(5000)), Message("user", text(100))))
+    for _ in range(turns):
+        call = Ask(chat, Message("assistant", text(reply_tokens), text(50), calls_tool=True), hints=hints)
+        front.clock.finish(arms.asking(front, call))
+        chat = chat.then(call.reply, Message("tool", text(50)))
+    return chat
+
+
+@pytest.mark.parametrize("machine", [HYBRID, MACHINES["strix-gemma"]], ids=["hybrid", "swa"])
+@pytest.mark.parametrize("template", ["keeping", "rewriting"])
+def test_a_conversation_that_is_evicted_to_a_file_keeps_its_tool_call(machine, template):
+    front = arms.usher(one_slot(machine, ram_mib=0))
+    onwards = tool_loop(front, 3, 3000, template)
+    ask_after(front, 0, Chat(TEMPLATES["plain"], (Message("user", text(2000)),)), Hints(2))
+    back = ask_after(front, 0, onwards)
+    assert back.waited_tokens < 80 and any(step.startswith("restore") for step in back.job.steps)
+
+
+def test_after_a_stopped_reply_the_file_does_not_rely_on_how_much_of_it_comes_back():
+    front = arms.usher(one_slot(HYBRID, ram_mib=0))
+    chat = tool_loop(front, 3)
+    front.clock.finish(arms.asking(front, Ask(chat, Message("assistant", text(3000)), hints=Hints(1), patience_s=10)))
+    front.clock.finish(arms.sleeping(60))
+    assert "worked ahead" in front.log
+    ask_after(front, 0, Chat(TEMPLATES["plain"], (Message("user", text(2000)),)), Hints(2))
+    onwards = chat.then(Message("assistant", text(20)), Message("user", text(50)))
+    assert ask_after(front, 0, onwards).waited_tokens < 120
