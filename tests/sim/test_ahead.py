@@ -236,3 +236,11 @@ def test_after_a_stopped_reply_the_file_does_not_rely_on_how_much_of_it_comes_ba
     ask_after(front, 0, Chat(TEMPLATES["plain"], (Message("user", text(2000)),)), Hints(2))
     onwards = chat.then(Message("assistant", text(20)), Message("user", text(50)))
     assert ask_after(front, 0, onwards).waited_tokens < 120
+
+
+def test_a_deep_edit_leaves_the_guess_in_the_ram_cache_for_when_the_branch_comes_back():
+    front = arms.usher(one_slot())
+    last = after_a_long_loop(front)
+    edited = replace(last.chat, messages=(*last.chat.messages[:2], Message("user", text(50))))
+    ask_after(front, 120, edited)
+    assert ask_after(front, 0, last.chat.then(last.reply, Message("user", text(50)))).waited_tokens < 100
