@@ -68,7 +68,8 @@ def test_a_client_that_leaves_mid_prefill_keeps_its_progress(rig):
 
 def test_after_40_chunks_the_next_user_turn_prefills_no_more_than_directly(rig):
     alone = rig.server("hybrid", "--no-cache-idle-slots")
-    server, proxy = rig.pair("hybrid", proxy_flags=["--ubatch", "32"])
+    # The direct turns are pauses for the proxy, and the server's counter would include what it prefills in them.
+    server, proxy = rig.pair("hybrid", proxy_flags=["--ubatch", "32", "--without", "work-ahead"])
     agent = talk("agent", 300).say(words(100, "question"))
 
     def both():

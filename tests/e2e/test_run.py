@@ -175,11 +175,22 @@ def test_it_answers_as_the_command_alone_does(rig, name):
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT, signal.SIGKILL])
 def test_a_scripts_server_ends_with_the_proxy(rig, number):
     place = Place(rig)
-    with place.running(f"sh -c 'timeout 300 $SERVER -m $DENSE {HERE} \"$@\"; :'", USHER, "run") as process:
+    before = "env", "--default-signal=HUP", USHER, "run"  # the tests may run under nohup
+    with place.running(f"sh -c 'timeout 300 $SERVER -m $DENSE {HERE} \"$@\"; :'", *before) as process:
         place.wait_until_healthy(process)
         process.send_signal(number)
         assert process.wait(10) == (-number if number is signal.SIGKILL else 0)
     assert eventually(lambda: not place.processes(), 3)
+
+
+def test_under_nohup_a_hang_up_stops_nothing(rig):
+    place = Place(rig)
+    with place.running(f"$SERVER -m $DENSE {HERE}", "nohup", USHER, "run") as process:
+        place.wait_until_healthy(process)
+        process.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(2)
+        assert "draining" not in place.log()
 
 
 @pytest.mark.parametrize(
@@ -339,8 +350,8 @@ def test_the_commands_own_folder_wins_and_is_cleared_even_without_its_index(rig)
 
 
 def test_a_key_file_that_no_header_can_match_gets_a_warning(rig):
-    (keys := rig.folder / "keys.txt").write_text("secret\r\n", encoding="utf-16")
     place = Place(rig)
+    (keys := rig.folder / "keys.txt").write_text("secret\r\n", encoding="utf-16")
     with place.running(f"{USHER} run $SERVER -m $DENSE --port $PORT --api-key-file {keys}"):
         assert eventually(lambda: "no usable key in --api-key-file" in place.log(), 30)
     assert "Traceback" not in place.log()
