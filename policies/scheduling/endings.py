@@ -136,13 +136,17 @@ def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
     if forecast is not None and cache and cache.prompt is forecast.base and job.goes_on and answer.reused_tokens:
         forecast.observe_echo(is_exact := reused >= cache.held_tokens)
         forecast.record.is_proven |= is_exact
+    elif forecast and not forecast.end and answer.reused_tokens and job.goes_on and 0 < forecast.reply_end <= reused:
+        forecast.observe_echo(True)  # it came back from the RAM cache, reply and all
     if forecast is not None and forecast.prompt.tokens is not None and job.tokens is not None:
         reused = min(reused, common_prefix(forecast.prompt.tokens, job.tokens))
     used, wasted = job.ahead_tokens = forecasts.settle(job.conversation, reused, goes_back=goes_back)
     if answer.next_source is not None and job.prompt.source is not None and job.request.width == 1 and not job.is_minor:
         wasted += forecasts.add(job.conversation, job.request.client, job.scope, job.prompt, answer.next_source)
-        if attempt.log[-1].failure and (added := forecasts.pending.get(job.conversation)):
+        if (added := forecasts.pending.get(job.conversation)) and attempt.log[-1].failure:
             added.record.is_proven = False  # the client may have got less of a reply that was stopped
+        elif added and answer.prompt_tokens and answer.reply_tokens > 1:
+            added.reply_end = answer.prompt_tokens + answer.reply_tokens - 1
     for result, tokens in (("used", used), ("wasted", wasted)):
         if tokens:
             server.tally("ahead_tokens", result, amount=tokens)

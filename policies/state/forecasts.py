@@ -28,6 +28,7 @@ class Forecast:
     record: Record
     base: Prompt  # what was last asked
     prompt: Prompt  # its `tail` is the end of what is sure
+    reply_end: int = 0  # of what the slot held after the reply; 0 if unknown
     end: int = 0  # of what has been prefilled for it
     prefilled_tokens: int = 0
     left: object = None  # the tokens that its slot held when the work was done

@@ -73,3 +73,12 @@ def test_a_slot_whose_state_is_unknown_is_not_cut_back_by_an_early_stop(machine)
     front.clock.finish(arms.sleeping(2))
     agent.chat = agent.chat.then(Message("tool", text(5000)))
     assert agent.step().waited_tokens < 5200
+
+
+def test_a_reply_that_came_back_whole_from_the_ram_cache_shows_that_there_is_no_work_ahead_to_do():
+    front = arms.usher(one_slot(DRAFTING))
+    first, second = Agent(front), Agent(front)
+    for agent in (first, second, first, second):
+        agent.step()
+    first.step(pause_s=60)
+    assert not front.tallies["ahead_tokens prefilled"]
