@@ -108,8 +108,10 @@ class IdleWork:
                 continue
             if (earliest := server.served_at + _AHEAD_PAUSE_S) > server.now:
                 return earliest
-            if forecast.base.lacks(cut_points=False) or forecast.prompt.lacks(cut_points=True):
-                return RenderFirst(forecast.base if forecast.base.tokens is None else forecast.prompt, False)
+            if forecast.base.lacks(cut_points=False):
+                return RenderFirst(forecast.base, with_cut_points=False)
+            if forecast.base.tokens is not None and forecast.prompt.lacks(cut_points=True):
+                return RenderFirst(forecast.prompt, with_cut_points=False)
             if forecast.base.tokens is None or forecast.prompt.tokens is None or ahead.is_right(forecast, slot):
                 continue
             # A copy cannot be cancelled, so it waits for a pause that is as long.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from policies import events
 from policies.engine import Limits
 from policies.prompts.profiles import Hints
 from policies.views import Feature
@@ -244,3 +245,18 @@ def test_a_deep_edit_leaves_the_guess_in_the_ram_cache_for_when_the_branch_comes
     edited = replace(last.chat, messages=(*last.chat.messages[:2], Message("user", text(50))))
     ask_after(front, 120, edited)
     assert ask_after(front, 0, last.chat.then(last.reply, Message("user", text(50)))).waited_tokens < 100
+
+
+def test_a_prompt_that_failed_to_render_is_not_rendered_again(monkeypatch):
+    front, sources = arms.usher(one_slot()), []
+
+    def fail(command):
+        sources.append(command.source)
+        if len(sources) < 10:
+            front.clock.after(0.01, front.tell, events.Rendered(command.ticket, None, None))
+
+    onwards = tool_loop(front, 3)
+    monkeypatch.setattr(front, "_on_Render", fail)
+    front.clock.finish(arms.asking(front, Ask(onwards, Message("assistant", text(10)), hints=Hints(1))))
+    front.clock.finish(arms.sleeping(60))
+    assert sources == [onwards]
