@@ -48,8 +48,10 @@ def restart(server, proxy):
 
 
 @pytest.mark.parametrize("is_router", [False, True])
-def test_a_touched_file_keeps_its_snapshots_and_a_replaced_one_does_not(rig, model, agent, is_router):
-    command = rig.server_command(None, *(["--models-dir", model.parent] if is_router else ["-m", model]), "-np", 1)
+def test_a_touched_file_keeps_its_snapshots_and_a_replaced_one_does_not(rig, build, model, agent, is_router):
+    # A router's calibration comes after the first request, and b9222 cannot park that request's state to make room.
+    slots = 2 if is_router and build == "b9222" else 1
+    command = rig.server_command(None, *(["--models-dir", model.parent] if is_router else ["-m", model]), "-np", slots)
     answers = []
     for change in (lambda _: None, os.utime, replace_file):
         change(model)

@@ -36,25 +36,29 @@ def test_a_warm_turn_is_neither_rendered_nor_tokenized(rig):
         assert {call.target for call in tap.calls} <= {"/slots", "/props", CHAT}
 
 
-def test_side_requests_and_sub_agents_leave_the_main_slot_alone(rig):
+def test_side_requests_and_sub_agents_leave_the_main_slot_alone(rig, build):
+    """On b9222 only an unpinned request fills the RAM cache, so there the main conversation may come back from that."""
     _, proxy = rig.pair("dense", "-np", "2")
     main = talk("main", 200, session="s1", tools=[tool("task")])
     title = talk("make a title", 40, session="s1")
     title.send(proxy)
-    home = main.send(proxy).slot
+    first, taken = main.send(proxy), set()
     for number in range(2):
         sub_agent = talk(f"sub {number}", 300, session=f"child{number}", tools=[tool("read")])
         sub_agent.headers["x-parent-session-id"] = "s1"
-        assert sub_agent.send(proxy).slot != home
-        assert talk(f"compact {number}", 400, session="s1").send(proxy).slot != home
-    assert main.say("go on").send(proxy).reason == "warm"
+        taken |= {sub_agent.send(proxy).slot, talk(f"compact {number}", 400, session="s1").send(proxy).slot}
+    again = main.say("go on").send(proxy)
+    assert again.timings["cache_n"] >= first.prompt_tokens - 8
+    assert build == "b9222" or (first.slot not in taken and again.reason == "warm")
     seen = proxy.status()["conversations"]
     assert sorted(c["role"] for c in seen) == ["main", "side", "side", "side", "sub-agent", "sub-agent"]
     assert {c["parent"] for c in seen if c["role"] == "sub-agent"} == {c["id"] for c in seen if c["role"] == "main"}
 
 
 def test_what_is_cheapest_to_lose_goes_first_among_several_clients(rig):
-    _, proxy = rig.pair("dense", "-np", "3", "--cache-ram", "0", proxy_flags=["--without", "snapshots"])
+    """The proxy starts the server, since only the command tells that b9222 has no RAM cache to keep the loser."""
+    command = rig.server_command("dense", "-np", "3", "--cache-ram", "0")
+    proxy = rig.proxy(None, "--without", "snapshots", "--", *command)
     with Stream(proxy, talk("running", 20)).read(2):
         talk("large", 600).send(proxy)
         small = talk("small", 100).send(proxy)
@@ -97,7 +101,7 @@ def test_a_stream_is_the_same_whether_or_not_another_client_pins_its_slot(rig, f
     assert (pinned.slot, pinned.reason) == (str(busy), "client")
 
 
-def test_no_pin_meets_work_that_the_proxy_did_not_place(rig):
+def test_no_pin_meets_work_that_the_proxy_did_not_place(rig, build):
     """Several choices, an unpinned route, and a client that bypasses the proxy: each takes slots unannounced."""
     server = rig.server("dense", "-np", "3", *rig.recommended)
     pins = []
@@ -112,7 +116,7 @@ def test_no_pin_meets_work_that_the_proxy_did_not_place(rig):
     with Tap(server) as tap:
         tap.hook = note_pin
         proxy = rig.proxy(tap)
-        agents = [talk(f"agent {number}", 40) for number in range(3)]
+        agents, checked = [talk(f"agent {number}", 40) for number in range(3)], 0
         for endpoint, options in ((proxy, {"n": 2}), (server, {})):
             for agent in agents:
                 agent.say("more").send(proxy)
@@ -121,8 +125,10 @@ def test_no_pin_meets_work_that_the_proxy_did_not_place(rig):
                 pins.clear()
                 for agent in agents:
                     agent.say("again").send(proxy)
-                assert pins and taken.isdisjoint(pins) and len(taken) == options.get("n", 1)
+                assert taken.isdisjoint(pins) and len(taken) == options.get("n", 1)
+                checked += bool(pins)
             eventually(lambda: "unsure" not in proxy.slot_states())
+        assert checked >= (1 if build == "b9222" else 2)  # that build picks the slot of a displaced conversation
         assert len(proxy.events("server is used by others")) == 1
         replies = proxy.post("/completion", {"prompt": ["one two", "three four"], "n_predict": 2}).json()
         assert len(replies) == 2 and agents[0].say("last").send(proxy).text
