@@ -121,6 +121,13 @@ def _summary(requests: list[Json], state: Json) -> Table:
     for source, part in saved["sources"].items():
         if part["tokens"] or abs(part["seconds"]) >= 0.05:
             table.add_row(f"  {source}", f"{part['seconds']:.1f} s, {part['tokens']:,} tokens")
+    if (wait := state["wait"])["seconds"]:
+        parts = (f"{name.replace('-', ' ')} {part / wait['seconds']:.0%}" for name, part in wait["parts"].items())
+        table.add_row("Still waited for", f"{_seconds(wait['seconds'])} in the last 7 days: {', '.join(parts)}")
+    if wait["is_worth_tuning"]:
+        table.add_row(
+            "", Text("No cache shortens replies and tool results. `usher tune` looks for faster flags.", "bold")
+        )
     period = "the last request" if len(requests) == 1 else f"the last {len(requests)} requests"
     table.add_row("Prompt reuse", f"{_share(reused, prompted)} in {period}, the server's own included")
     table.add_row("First token", _spread([r["first_token_s"] for r in requests if r["first_token_s"] is not None]))

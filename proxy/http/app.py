@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from datetime import date
 from importlib.resources import files
 
 import orjson
@@ -22,8 +23,10 @@ from proxy.http.passthrough import pass_through
 from proxy.http.resumable import Recording, Recordings
 from proxy.http.server_headers import fleet_headers
 from proxy.http.server_metrics import ServerMetrics
+from proxy.http.waits import Period, remaining_wait
 from proxy.llama import sse
 from proxy.llama.client import Refused, Unreachable
+from proxy.storage.history import History
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import warn_once
 from proxy.telemetry.trace import Trace
@@ -44,8 +47,8 @@ _USUAL_PATH = re.compile(r"(/(v1|api|openai|anthropic|chat|completions?|response
 
 
 class App:
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet, self._settings = fleet, fleet.settings
+    def __init__(self, fleet: Fleet, history: History) -> None:
+        self.fleet, self._settings, self._history = fleet, fleet.settings, history
         self._front, self._server_metrics = fleet.settings.front, ServerMetrics(fleet.upstreams)
         self._recordings = Recordings()
         self.budget = bodies.Budget(fleet.settings.max_buffered, self._recordings.forget_oldest)
@@ -105,8 +108,9 @@ class App:
         # A page whose name has been made to resolve to this machine still sends its own name as the host.
         host = re.sub(r":\d+$", "", request.host).strip("[]")
         is_local = host in _LOOPBACK and (not request.remote or request.remote in _LOOPBACK)
+        totals = await self._history.totals(*Period.WEEK.days(date.today()))
         shown = status.status(self.fleet, headers.key_digest(credentials), shows_folder=is_local)
-        return _json(shown | {"draining": self.is_draining})
+        return _json(shown | {"draining": self.is_draining, "wait": remaining_wait(totals)})
 
     async def _to_page(self, _: web.Request) -> web.Response:
         return web.Response(status=308, headers={"Location": "usher/"})
@@ -171,6 +175,7 @@ class App:
             if dialect is not None:
                 self.fleet.driver.journal.finish(trace, trace.result or "client_left")
                 trace.report()
+                self._history.add(trace)
 
     def _note_wrong_url(self, request: web.Request) -> None:
         """A client whose base URL is wrong would otherwise leave no trace."""

@@ -10,7 +10,7 @@ from proxy.folders import default_slot_dir
 from proxy.storage.files import OWN_FILE
 
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# llama-usher's snapshots. See https://bford.info/cachedir/\n"
-_OWN = re.compile(rf"{OWN_FILE.pattern}(\..+)?|{NAME_PREFIX}index\..+|{NAME_PREFIX}[0-9a-f]+\.lock")
+_OWN = re.compile(rf"{OWN_FILE.pattern}(\..+)?|{NAME_PREFIX}(index|history)\..+|{NAME_PREFIX}[0-9a-f]+\.lock")
 _FINDERS_FILE = ".DS_Store"
 
 

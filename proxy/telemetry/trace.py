@@ -1,17 +1,29 @@
 """The record of one request or background job, which the log, the metrics and the status page all read."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 
 from cachetools import FIFOCache
 
 from policies.prompts.fingerprint import Json
-from policies.views import Activity, JobView
+from policies.views import Activity, Cause, JobView
 from proxy import clock
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import log
 
+WAITED = "waited"
 _ids = itertools.count(1)
+
+
+class WaitPart(StrEnum):
+    """What the server spent a client's wait on."""
+
+    REPLIES = "replies"
+    TOOL_RESULTS = "tool-results"  # and the other new words of a turn, such as the user's message
+    FIRST_PROMPTS = "first-prompts"
+    AVOIDABLE = "avoidable-prefill"
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +35,8 @@ class Trace:
     owner: str = ""
     client: str | None = None
     upstream: str | None = None
-    model: str | None = None
+    model: str | None = None  # its id behind a router
+    model_name: str | None = None  # as its snapshots have it
     status: int | None = None
     result: str | None = None
     reply_id: str | None = None  # the server's name for a streamed chat reply, by which a client can control it
@@ -44,8 +57,18 @@ class Trace:
     def queue_seconds(self) -> float:
         return sum((span.end or clock.now()) - span.start for span in self.job.spans if span.phase is Activity.QUEUE)
 
+    def seconds_by_kind(self) -> Iterator[tuple[str, str, float]]:
+        """Yields what this request adds to its day's totals: a kind, a name within that kind, and seconds."""
+        job, miss = self.job, self.job.miss
+        generating = (span for span in job.spans if span.phase is Activity.GENERATE)
+        yield WAITED, WaitPart.REPLIES, sum((span.end or span.start) - span.start for span in generating)
+        yield WAITED, WaitPart.TOOL_RESULTS, max(0.0, job.prefill_seconds - (miss.seconds if miss else 0))
+        if miss is not None:
+            is_first = miss.cause is Cause.NEW_CONVERSATION
+            yield WAITED, WaitPart.FIRST_PROMPTS if is_first else WaitPart.AVOIDABLE, miss.seconds
+
     def summary(self) -> Json:
-        """No prompt text, and no key."""
+        """Returns the fields that anybody may see. They hold no prompt text and no key."""
         job = self.job
         return {
             "id": self.id,

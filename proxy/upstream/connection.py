@@ -27,6 +27,7 @@ class Connection:
         self._llama, self.props, self.on_fault = llama, props, on_fault
         self.id = next(_ids)
         self.label = llama().url + (f" ({llama().model})" if llama().model else "")
+        self.model_name = llama().model or Path(props.model_alias or props.model_path or "").name
         self.context_tokens = props.default_generation_settings.n_ctx if props.default_generation_settings else 0
         self.renderer = Renderer(llama, tokenizer, props.media_marker)
         self.template = TemplateCheck(llama)
@@ -52,7 +53,7 @@ class Connection:
             context_tokens=self.context_tokens,
             ubatch=ubatch,
             probe_tokens=pack(await self.llama.tokenize(PROBE_TEXT)),
-            name=self.llama.model or Path(self.props.model_alias or self.props.model_path or "").name,
+            name=self.model_name,
             can_save=await self.llama.can_save(),
             has_adapters=bool(self.adapters),
             has_projector=any((self.props.modalities or {}).values()),

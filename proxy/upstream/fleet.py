@@ -86,6 +86,7 @@ class Fleet:
                     await client.only_relay(upstream)
                     return None
                 client.connection, trace.model = connection, connection.llama.model
+                trace.model_name = connection.model_name
                 trace.can_keep_thoughts = connection.props.chat_template_caps.get("supports_preserve_reasoning") is True
                 return await self.driver.finish_of(RequestAttached(trace.id, connection.id))
         except Unreachable as error:

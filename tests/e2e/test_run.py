@@ -308,7 +308,7 @@ def test_proxies_share_a_folder_its_limits_and_its_cleaning(rig):
     assert agent.send(proxies[0]).text == agent.send(proxies[0], cache_prompt=False).text
     proxies[0].stop()
     usher_snapshots("clear")
-    assert sorted(path.name for path in rig.slot_dir.iterdir()) == ["mine.bin", "usher-index.sqlite"]
+    assert sorted(path.name for path in rig.slot_dir.iterdir()) == ["mine.bin", "usher-history.sqlite", FILE_NAME]
 
 
 def test_a_conversation_in_the_ram_cache_is_saved_at_a_stop_too(rig):

@@ -18,6 +18,7 @@ from proxy.http.idle_connections import IdleConnections
 from proxy.llama.client import Llama, bearer, open_session
 from proxy.llama.secret_path import SecretPath
 from proxy.settings import Front, Settings
+from proxy.storage.history import History
 from proxy.storage.store import Store
 from proxy.telemetry.logs import log
 from proxy.upstream.driver import Driver
@@ -46,7 +47,9 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
         stack.callback(driver.labels.close)
         session = await stack.enter_async_context(open_session())
         secret = managed.secret if managed else SecretPath()
-        app = App(Fleet(session, settings, driver, tokenizer, secret))
+        history = History(settings.slot_dir)
+        stack.push_async_callback(history.close)
+        app = App(Fleet(session, settings, driver, tokenizer, secret), history)
         tasks: list[asyncio.Task[object]] = [asyncio.create_task(stop.wait())]
         stack.push_async_callback(_cancel, tasks)
         if managed is None:

@@ -134,6 +134,14 @@ function saved({ saved: { is_nil, since, sources, ...total } }) {
   ];
 }
 
+function wait({ wait: { seconds: total, parts, is_worth_tuning } }) {
+  return total > 0 && [
+    el("h2", {}, `Still waited for: ${seconds(total)} in the last 7 days`),
+    el("p", {}, phrase(Object.entries(parts).map(([name, part]) => `${name.replace("-", " ")} ${percent(part, total)}`))),
+    is_worth_tuning && el("p", {}, "No cache shortens replies and tool results. ", el("code", {}, "usher tune"), " looks for faster flags."),
+  ];
+}
+
 function tiles({ requests, upstreams, snapshots }) {
   const measured = requests.filter((request) => request.prompt_tokens);
   const [reused, prompted] = [sum(measured, (r) => r.reused_tokens), sum(measured, (r) => r.prompt_tokens)];
@@ -369,7 +377,7 @@ function draw() {
   if (!status) return;
   $("version").textContent = status.version;
   const focused = document.activeElement;
-  for (const part of [saved, tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
+  for (const part of [saved, wait, tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
   if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true }); // it was moved
   $("advice-card").hidden = !$("advice").hasChildNodes();
 }
