@@ -24,7 +24,7 @@ rig: .venv/dev
 	$(BIN)/python -m tests.rig b11434
 
 test-offline: .venv/dev
-	$(PYTEST) tests/unit tests/sim tests/search -m "not slow" \
+	$(PYTEST) tests/unit tests/sim tests/search tests/tuning -m "not slow" \
 		--cov policies --cov-branch --cov-fail-under 90 --cov-report term:skip-covered
 
 test-safety: rig

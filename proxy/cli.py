@@ -15,6 +15,7 @@ _COMMANDS = {
     "status": "proxy.commands.status",
     "snapshots": "proxy.commands.snapshots",
     "doctor": "proxy.commands.doctor.command",
+    "tune": "proxy.commands.tune.command",
     "bench": "proxy.commands.bench.command",
     "demo": "proxy.commands.demo",
 }
@@ -45,4 +46,5 @@ def main() -> None:
       usher launch opencode                   start an agent on it
       usher connect opencode                  or print the agent's configuration
       usher status                            see what it has saved you
+      usher tune llama-server -m model.gguf   find faster flags for your work
     """

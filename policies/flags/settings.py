@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Self
@@ -50,6 +50,22 @@ _OPTIONS = (
     _Option("--spec-type", "LLAMA_ARG_SPEC_TYPE"),
     _Option("--spec-draft-model -md --model-draft", "LLAMA_ARG_SPEC_DRAFT_MODEL"),
     _Option("--spec-draft-hf -hfd -hfrd --hf-repo-draft", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", changes_state=True),
+    _Option("--spec-draft-n-max", "LLAMA_ARG_SPEC_DRAFT_N_MAX"),
+    _Option("--spec-ngram-simple-size-n"),
+    _Option("--spec-ngram-simple-size-m"),
+    _Option("--spec-ngram-mod-n-match"),
+    _Option("--spec-ngram-mod-n-min"),
+    _Option("--spec-ngram-mod-n-max"),
+    _Option("--threads -t", "LLAMA_ARG_THREADS"),
+    _Option("--threads-batch -tb"),
+    _Option("--fit -fit", "LLAMA_ARG_FIT"),
+    _Option("--fit-target -fitt", "LLAMA_ARG_FIT_TARGET"),
+    _Option("--n-gpu-layers -ngl --gpu-layers", "LLAMA_ARG_N_GPU_LAYERS"),
+    _Option("--n-cpu-moe -ncmoe", "LLAMA_ARG_N_CPU_MOE"),
+    _Option("--cpu-moe -cmoe", "LLAMA_ARG_CPU_MOE", ""),
+    _Option("--override-tensor -ot", "LLAMA_ARG_OVERRIDE_TENSOR"),
+    _Option("--log-file", "LLAMA_ARG_LOG_FILE"),
+    _Option("--log-prompts-dir"),
     _Option("--api-key", "LLAMA_API_KEY"),
     _Option("--api-prefix", "LLAMA_ARG_API_PREFIX"),
     _Option("--api-key-file", "LLAMA_ARG_API_KEY_FILE"),
@@ -158,6 +174,17 @@ class ServerSettings:
         """Those that a snapshot depends on, as one text."""
         names = sorted(option.name for option in _OPTIONS if option.changes_state and option.name in self.values)
         return " ".join(f"{name} {self.values[name]}" for name in names)
+
+
+def without_options(words: Sequence[str], names: Collection[str]) -> list[str]:
+    """Takes the options with these long flags out of a command, in any spelling, and a preset that sets only those."""
+    dropped: set[int] = set()
+    for index, word in enumerate(words):
+        assigned = {name for name, _ in _from_words([word])}
+        if assigned and assigned <= set(names):
+            option = _BY_FLAG.get(word.replace("_", "-"))
+            dropped |= {index, index + (option is not None and option.opposites is None)}
+    return [word for index, word in enumerate(words) if index not in dropped]
 
 
 def _from_words(words: Sequence[str]) -> Iterator[_Assignment]:

@@ -1,6 +1,8 @@
-"""Reads one fact from a GGUF file's header. The `gguf` package would bring NumPy, and parse the whole vocabulary."""
+"""Reads facts from a GGUF file's header. The `gguf` package would bring NumPy, and parse the whole vocabulary."""
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -8,28 +10,43 @@ _SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _STRING, _ARRAY = 8, 9
 _MAX_KEY_BYTES = 1024
 _BUILT_IN_WINDOW = (b"llama4.", b"gemma2.", b"exaone", b"smallthinker.")  # these have one by default
+_UNREADABLE = (OSError, KeyError, ValueError, OverflowError, struct.error)
 
 
 def sliding_window(path: Path) -> int | None:
-    """The model's window in tokens: 0 if it has none, and None if the file does not tell."""
+    """Returns the model's window in tokens: 0 if it has none, and None if the file does not tell."""
+    window: int | None = 0
     try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            magic, _, _, count = struct.unpack("<4sIQQ", file.read(24))
-            if magic != b"GGUF":
-                return None
-            window: int | None = 0
-            for _ in range(count):
-                key, kind = file.read(min(_number(file, 8), _MAX_KEY_BYTES)), _number(file, 4)
-                if key.endswith(b".attention.sliding_window") and kind in _SIZES:
-                    return _number(file, _SIZES[kind])
-                if key.startswith(_BUILT_IN_WINDOW):
-                    window = None
-                _skip(file, kind)
-            return window
-    except (OSError, KeyError, ValueError, OverflowError, struct.error):
+        for key, value in _entries(path):
+            if key.endswith(b".attention.sliding_window") and value is not None:
+                return value
+            if key.startswith(_BUILT_IN_WINDOW):
+                window = None
+    except _UNREADABLE:
         return None
+    return window
+
+
+def model_number(path: Path, name: str) -> int | None:
+    """Returns one of the architecture's whole numbers, such as `block_count`, or None if the file does not tell."""
+    with contextlib.suppress(*_UNREADABLE):
+        return next((value for key, value in _entries(path) if key.partition(b".")[2] == name.encode()), None)
+    return None
+
+
+def _entries(path: Path) -> Iterator[tuple[bytes, int | None]]:
+    """Yields each key, with its value read as a whole number, or with None for a string or an array."""
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    with path.open("rb") as file:
+        magic, _, _, count = struct.unpack("<4sIQQ", file.read(24))
+        if magic != b"GGUF":
+            raise ValueError("it is no GGUF file")
+        for _ in range(count):
+            key, kind = file.read(min(_number(file, 8), _MAX_KEY_BYTES)), _number(file, 4)
+            yield key, _number(file, _SIZES[kind]) if kind in _SIZES else None
+            if kind not in _SIZES:
+                _skip(file, kind)
 
 
 def _number(file: BinaryIO, size: int) -> int:

@@ -70,6 +70,10 @@ class Timings(Struct):
     cache_n: int = 0
     prompt_n: int = 0
     prompt_ms: float = 0.0
+    predicted_n: int = 0
+    predicted_ms: float = 0.0
+    draft_n: int = 0
+    draft_n_accepted: int = 0
     save_ms: float = 0.0
     restore_ms: float = 0.0
 
@@ -85,6 +89,7 @@ class Completion(Struct):
 
     stop: bool = False
     id_slot: int = -1
+    tokens: list[int] = []
     timings: Timings | None = None
     prompt_progress: Progress | None = None
     completion_probabilities: list[Logprob] = []

@@ -4,15 +4,15 @@ import contextlib
 import csv
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
 from typing import Any
 
-from policies.flags.recommended import Flags, recommended_flags
-from policies.flags.settings import PREDICTION_PORT, ServerSettings
+from policies.flags.recommended import Flags, as_words, recommended_flags
+from policies.flags.settings import PREDICTION_PORT, ServerSettings, without_options
 from proxy import system
 from proxy.addresses import SERVER_PORTS, free_port
 from proxy.llama.gguf_header import sliding_window
@@ -81,7 +81,27 @@ def spelled_for_server(folder: Path, working_folder: Path = Path()) -> str | Non
 
 class ServerCommand:
     def __init__(self, words: Sequence[str], inner: Invocation | None = None) -> None:
-        self.words, self._inner = list(words), inner or Invocation(words)
+        """`inner` is how the server is started, where the words name a script."""
+        self.words, self._inner, self._is_script = list(words), inner or Invocation(words), inner is not None
+
+    def edited(self, removed: Collection[str], added: Flags) -> "ServerCommand":
+        """Returns the command without some options, and with flags added. A script's own options cannot be removed."""
+        if self._is_script:
+            inner = replace(self._inner, words=[*self._inner.words, *as_words(added)])
+            other = ServerCommand([*self.words, *as_words(added)], inner)
+        else:
+            other = ServerCommand([*without_options(self.words, {*removed, *added}), *as_words(added)])
+        other._usage = self._usage
+        return other
+
+    @property
+    def folder(self) -> Path:
+        """The server's working folder."""
+        return self._inner.folder
+
+    def has_gpu(self) -> bool:
+        """Tells whether the build finds a device with memory of its own. A BLAS library is listed with none."""
+        return re.search(r"\([1-9]\d* MiB", self._printed_by("--list-devices")) is not None
 
     @cached_property
     def settings(self) -> ServerSettings:
@@ -105,7 +125,11 @@ class ServerCommand:
 
     @property
     def default_port(self) -> int:
-        return int(found[1]) if (found := re.search(r"--port\b.*default: (\d+)", self._usage)) else SERVER_PORTS[0]
+        return self.default_of("--port") or SERVER_PORTS[0]
+
+    def default_of(self, flag: str) -> int | None:
+        """Returns the number that the build's help gives as a flag's default."""
+        return int(found[1]) if (found := re.search(rf"{flag}\b.*default: (\d+)", self._usage)) else None
 
     @property
     def offered_flags(self) -> set[str]:
@@ -150,10 +174,13 @@ class ServerCommand:
 
     @cached_property
     def _usage(self) -> str:
-        # Without the user's flags where possible, so that a mistake in one of them does not hide the list.
+        return self._printed_by("--help")
+
+    def _printed_by(self, flag: str) -> str:
+        """Runs the server with one flag. The user's are left out, so that a mistake in them does not hide the text."""
         inner = self._inner
         end = found.stop if (found := server_words(inner.words)) else None
-        command = [*inner.words[:end], "--help"]
+        command = [*inner.words[:end], flag]
         options: dict[str, Any] = {"cwd": inner.folder, "env": inner.environment, **system.OWN_GROUP}
         with (
             contextlib.suppress(OSError, TimeoutExpired),

@@ -1,6 +1,5 @@
 """`usher run` and `usher serve`."""
 
-import shutil
 import ssl
 import subprocess
 import sys
@@ -17,11 +16,12 @@ from policies.prompts.profiles import built_in_profiles
 from policies.views import Feature
 from proxy import system
 from proxy.commands import options
+from proxy.commands.given_command import read_command
 from proxy.commands.serve import lifecycle
 from proxy.commands.serve.options import WHAT_IT_DOES, Option, ProxyCommand, group, shared
 from proxy.folders import default_slot_dir
 from proxy.llama.server_command import ServerCommand, is_server, server_words
-from proxy.llama.wrappers import BadWrapper, is_wrapper, look_inside, refuse_container, with_name_for_shell
+from proxy.llama.wrappers import BadWrapper
 from proxy.settings import Front, Settings
 from proxy.telemetry import logs
 from proxy.telemetry.logs import log
@@ -62,7 +62,7 @@ def run(words: tuple[str, ...], listen: tuple[str, int] | None, **values: Any) -
     with _explaining_failures():
         _refuse_misplaced_options(words)
         only_prints = bool(_ONLY_PRINT & set(words))
-        command = _read_command(words, is_plain=only_prints)
+        command = read_command(words, is_plain=only_prints)
         if only_prints:
             sys.exit(subprocess.call(words))
         _start(Settings(upstream=(), front=_front_of(command, listen), **values), command)
@@ -95,7 +95,7 @@ def serve(words: tuple[str, ...], upstream: tuple[str, ...], listen: tuple[str, 
     upstreams = () if words else tuple(dict.fromkeys(upstream or [options.usual_server()]))
     _refuse_loop(upstreams, *listen)
     with _explaining_failures():
-        command = _read_command(words, is_plain=server_words(words[1:]) is not None) if words else None
+        command = read_command(words, is_plain=server_words(words[1:]) is not None) if words else None
         _start(Settings(upstream=upstreams, front=Front(listen[:1], listen[1]), **values), command)
 
 
@@ -106,16 +106,6 @@ def _explaining_failures() -> Iterator[None]:
         yield
     except (ServerFailed, BadWrapper, lifecycle.CannotListen) as error:
         raise click.ClickException(str(error)) from None
-
-
-def _read_command(words: tuple[str, ...], *, is_plain: bool = False) -> ServerCommand:
-    """`is_plain` takes the words as they stand, and spares a wrapper its trial run."""
-    refuse_container(words)
-    if (program := shutil.which(words[0])) is None:
-        raise click.UsageError(f"cannot find the program {words[0]!r}")
-    words = (program if Path(program).suffix else words[0], *words[1:])  # Windows finds a batch file only by its suffix
-    words = with_name_for_shell(words)
-    return ServerCommand(words, look_inside(words) if not is_plain and is_wrapper(words) else None)
 
 
 def _front_of(command: ServerCommand, listen: tuple[str, int] | None) -> Front:

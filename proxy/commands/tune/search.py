@@ -1,0 +1,133 @@
+"""Races the options of one setting at a time against the best setup so far.
+
+A run affords a few dozen trials, which is too few for a general optimiser to learn what is known here: that the
+settings hardly depend on each other. An option gets another trial only while it may still win.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
+
+from proxy.commands.tune.lab import Lab, now
+from proxy.commands.tune.setups import Setup
+from proxy.commands.tune.trial import Size, Trial
+from proxy.commands.tune.work import Prompts, Work
+
+_LEAST_GAIN = 0.02  # for one change, as the logarithm of a ratio
+_MOST_TRIALS = 4  # of one option
+_PRIOR_NOISE, _PRIOR_TRIALS = 0.04, 2  # of one trial's wait, until repeats show it
+_SURE, _PLAUSIBLE = 2.0, 1.0  # in standard errors
+_RESIZE_FACTOR = 2
+
+
+class _Standing(NamedTuple):
+    setup: Setup
+    gain: float  # over the best so far, as the logarithm of a ratio
+    error: float
+    trials: int
+
+
+class Search:
+    def __init__(self, lab: Lab, work: Work, trial_s: float, say: Callable[[str], None]) -> None:
+        self._lab, self._work, self._prompts, self._trial_s, self._say = lab, work, Prompts(work), trial_s, say
+        self.best = lab.options.original
+        self.size = lab.latest(self.best).size
+        self.untried = set(lab.options.names)  # the settings that have options for which there was no time
+        # What each value of a setting does to the wait, as a factor against the original's value.
+        self.factors = {name: {getattr(self.best, name): 1.0} for name in lab.options.names}
+
+    def ratio(self, setup: Setup) -> float:
+        """Estimates a setup's wait against the original's, from the factors of its settings."""
+        return math.prod(factors[getattr(setup, name)] for name, factors in self.factors.items())
+
+    async def run(self, ends_at: Callable[[], float]) -> None:
+        """Goes through the settings until nothing is left to try. Each round allows an option one more trial."""
+        for allowed in (*range(1, _MOST_TRIALS), *[_MOST_TRIALS] * _MOST_TRIALS):
+            for name in self._lab.options.names:
+                while await self._race(name, allowed, ends_at) and name in ("draft", "placement"):
+                    pass  # the options of these lie around the present value, so a new value has new ones
+
+    async def _race(self, name: str, allowed: int, ends_at: Callable[[], float]) -> bool:
+        """Times the options that may still win, beside the best so far. Returns whether one has taken its place."""
+
+        def has_time(trials: int) -> bool:
+            return now() + trials * self._expected_s < ends_at()
+
+        await self._fit_size(has_time)
+        options = self._lab.options.around(self.best, name, self.size.long)
+        standings = {each.setup.timed_as: each for each in self._standings(options)}
+        due = [
+            s.setup for s in standings.values() if s.trials < allowed and s.gain + _PLAUSIBLE * s.error > _LEAST_GAIN
+        ]
+        due += {each.timed_as: each for each in options if each.timed_as not in standings}.values()
+        due = [setup for setup in due if setup.timed_as not in self._lab.dropped]
+        if due and has_time(2):
+            due.insert(len(due) // 2, self.best)
+            for setup in due:
+                if has_time(1):
+                    await self._time(setup)
+        timed = {*self._lab.dropped, *(trial.setup.timed_as for trial in self._lab.trials)}
+        if all(each.timed_as in timed for each in options):
+            self.untried.discard(name)
+        while (leader := self._leader(name, options)) and leader.gain > _LEAST_GAIN:
+            if leader.gain > _SURE * leader.error:
+                self.best = leader.setup
+                self._say(f"{self.best.describe(name)} is better. Best so far: {self.ratio(self.best):.2f} of the wait")
+                return True
+            if leader.trials > allowed or leader.trials >= _MOST_TRIALS or not has_time(2):
+                break
+            await self._time(leader.setup)
+            await self._time(self.best)
+        return False
+
+    @property
+    def _expected_s(self) -> float:
+        return max(self._lab.seconds[self._lab.latest(self.best)], self._trial_s / 2)
+
+    async def _fit_size(self, has_time: Callable[[int], bool]) -> None:
+        """Changes the trials' size only where it is far off, since trials of different sizes are not compared."""
+        while has_time(3):
+            wanted = self._lab.size_for(self.best, self._trial_s)
+            if wanted.long < _RESIZE_FACTOR * self.size.long and wanted.reply < _RESIZE_FACTOR * self.size.reply:
+                return
+            self.size = Size(*(max(pair) for pair in zip(wanted, self.size, strict=True)))
+            await self._time(self.best)
+
+    async def _time(self, setup: Setup) -> None:
+        expected_s = max(self._expected_s, self._lab.planned_seconds(self.best, self.size))
+        names = setup.changes_from(self.best)
+        self._say(f"Timing {setup.describe(names[0]) if names else 'the best so far'}")
+        if await self._lab.time(setup, self.size, self._prompts, expected_s) is None and setup == self.best:
+            self.best = self._lab.options.original  # a setup that fails only now and then is no use either
+
+    def _leader(self, name: str, options: list[Setup]) -> _Standing | None:
+        """Returns the option with the largest gain, and notes the factors of all."""
+        standings = self._standings([each for each in options if each.changes_from(self.best) == [name]])
+        factors, original = self.factors[name], getattr(self._lab.options.original, name)
+        for each in standings:
+            if (value := getattr(each.setup, name)) != original:
+                factors[value] = factors[getattr(self.best, name)] * math.exp(-each.gain)
+        return max(standings, key=lambda each: each.gain, default=None)
+
+    def _standings(self, options: list[Setup]) -> list[_Standing]:
+        """Ranks the options that have been timed at the present size, the worst first."""
+        costs, groups = self._lab.costs(), defaultdict[Setup, list[Trial]](list)
+        for trial in self._lab.trials:
+            if trial.size == self.size and trial.setup.timed_as not in self._lab.dropped:
+                groups[trial.setup.timed_as].append(trial)
+
+        def waits(setup: Setup) -> list[float]:
+            return [math.log(costs.wait(trial, setup, self._work)) for trial in groups.get(setup.timed_as, ())]
+
+        repeats = [waits(trials[0].setup) for trials in groups.values()]
+        squares = sum((wait - fmean(group)) ** 2 for group in repeats for wait in group)
+        freedom = sum(len(group) - 1 for group in repeats) + _PRIOR_TRIALS
+        noise, best = math.sqrt((squares + _PRIOR_TRIALS * _PRIOR_NOISE**2) / freedom), waits(self.best)
+        found = [
+            _Standing(setup, fmean(best) - fmean(own), noise * math.sqrt(1 / len(own) + 1 / len(best)), len(own))
+            for setup in options
+            if best and (own := waits(setup))
+        ]
+        return sorted(found, key=lambda each: each.gain)

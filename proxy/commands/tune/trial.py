@@ -1,0 +1,131 @@
+"""Times a few short turns of one growing conversation, by the server's own clock."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from proxy.commands.tune.answers import next_tokens
+from proxy.commands.tune.launcher import Dropped
+from proxy.commands.tune.ngrams import Ngrams
+from proxy.commands.tune.setups import Setup
+from proxy.commands.tune.work import Prompts
+from proxy.llama import replies
+from proxy.llama.client import Json, Llama, typed
+
+_LAST_REPLY_TOKENS = 16
+
+
+class Size(NamedTuple):
+    """The tokens of a trial's long prefill, of each of its two short ones, and of each of its two replies."""
+
+    long: int
+    short: int
+    reply: int
+
+
+class Call(NamedTuple):
+    tokens: int
+    depth: float  # of its middle token
+    seconds: float
+
+
+class Step(NamedTuple):
+    """One pass of the model in a reply, or several that the stream does not tell apart."""
+
+    passes: int
+    tokens: int
+    drafted: int
+    seconds: float
+
+
+class Turn(NamedTuple):
+    prefill: Call
+    steps: list[Step]
+    depth: float  # of its reply's middle token
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Trial:
+    setup: Setup
+    size: Size
+    shallow: Turn
+    long: Call
+    deep: Turn
+    copying: list[Step]  # of a reply that n-grams can draft
+
+
+async def run_trial(llama: Llama, setup: Setup, size: Size, held: Sequence[int], prompts: Prompts) -> Trial:
+    """Extends what the slot holds. No call goes back, since not every model can."""
+    tokens = [*held, *prompts.take(size.short)]
+    shallow = await _turn(llama, tokens, size.reply)
+    text = prompts.take(size.long + size.short)
+    tokens += text[: size.long]
+    long = await llama.prefill(tokens, 0)
+    tokens += text[size.long :]
+    deep = await _turn(llama, tokens, size.reply)
+    await next_tokens(llama, tokens)
+    copying = await _copy(llama, tokens, setup.ngrams, prompts) if setup.ngrams else []
+    return Trial(setup, size, shallow, _call(long.prefilled_tokens, long.reused_tokens, long.seconds), deep, copying)
+
+
+async def fill_context(llama: Llama, context_tokens: int, prompts: Prompts) -> None:
+    """Prefills a whole context and replies at its end, since some buffers grow only with the depth."""
+    tokens = prompts.take(context_tokens - 2 * _LAST_REPLY_TOKENS)
+    await _turn(llama, tokens, _LAST_REPLY_TOKENS)
+    await next_tokens(llama, tokens)
+
+
+async def _turn(llama: Llama, tokens: list[int], reply_tokens: int, options: Json | None = None) -> Turn:
+    """Prefills and replies with the command's own sampling. The reply is appended to `tokens`."""
+    body = {
+        "prompt": list(tokens),
+        "id_slot": 0,
+        "n_predict": reply_tokens,
+        "cache_prompt": True,
+        "ignore_eos": True,
+        "return_tokens": True,
+        "timings_per_token": True,
+        "response_fields": ["timings", "stop"],
+    }
+    start = len(tokens)
+    marks: dict[float, replies.Timings] = {}  # the tokens of one pass all carry the same time
+    async with aclosing(llama.stream("/completion", body | (options or {}))) as events:
+        async for data in events:
+            event = typed(data, replies.Completion)
+            tokens += [] if event.stop else event.tokens
+            if event.timings and event.timings.predicted_n:
+                marks[event.timings.predicted_ms] = event.timings
+    steps = [
+        _step(before, after) for before, after in pairwise(marks.values()) if after.predicted_n > before.predicted_n
+    ]
+    if not steps:
+        raise Dropped("it gave no reply with timings")
+    last = marks[max(marks)]
+    return Turn(_call(last.prompt_n, last.cache_n, last.prompt_ms / 1e3), steps, (start + len(tokens)) / 2)
+
+
+async def _copy(llama: Llama, tokens: list[int], drafter: Ngrams, prompts: Prompts) -> list[Step]:
+    """Makes the model copy a passage, so that one draft is accepted whole and the next is rejected early.
+
+    A grammar holds the model to the passage. The first copy has a foreign token in it, which the reply may not use.
+    """
+    lead, whole = drafter.match, drafter.length + 1
+    parting = lead + 1 + whole + whole // 4
+    passage = prompts.take(parting + whole + 1)
+    foreign = next(token for token in range(max(passage), -1, -1) if token not in passage)
+    tokens += [*passage[:parting], foreign, *passage[parting:], *passage[:lead]]
+    grammar = "root ::= " + " ".join(f"<[{token}]>" for token in passage[lead : parting + 1])
+    options = {"grammar": grammar, "logit_bias": [[foreign, False]], "temperature": 0, "ignore_eos": False}
+    return (await _turn(llama, tokens, 3 * whole, options)).steps
+
+
+def _call(tokens: int, reused: int, seconds: float) -> Call:
+    return Call(max(1, tokens), reused + tokens / 2, seconds)
+
+
+def _step(before: replies.Timings, after: replies.Timings) -> Step:
+    tokens, accepted = after.predicted_n - before.predicted_n, after.draft_n_accepted - before.draft_n_accepted
+    seconds = (after.predicted_ms - before.predicted_ms) / 1e3
+    return Step(max(1, tokens - accepted), tokens, after.draft_n - before.draft_n, seconds)
