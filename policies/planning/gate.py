@@ -174,7 +174,8 @@ def _may_extend(step: Step, attempt: Attempt, server: Server) -> bool:
     if attempt.slot is None and (server.was_used_before or server.has_foreign_work) and not caps.splits_batches:
         return False  # the server may find more of the prompt than the proxy knows of
     cache = _cache_for(attempt, server)
-    start, most = server.model.start(server.query(job), cache), server.most_shared(job, cache)
+    start = server.model.start(server.query(job), cache)
+    most = server.most_shared(job, cache, is_pinned=attempt.slot is not None and not caps.picks_slots)
     # Builds that space their checkpoints abort on a prompt that ends at one, so there it must pass all that is held.
     is_beyond = call.end > most or (call.end + CHECKPOINT_DISTANCE >= most and not caps.memory.spacing)
     if not is_beyond or (call.end <= start.reused and not caps.memory.rolls_back_anywhere):

@@ -189,10 +189,11 @@ class Server:
         start = self.model.start(self.query(job), cache)
         return Start(cache, 0, 0) if self.caps.is_guarded and start.source is not cache else start
 
-    def most_shared(self, job: Job, cache: SlotCache) -> int:
+    def most_shared(self, job: Job, cache: SlotCache, *, is_pinned: bool = True) -> int:
         """The most of the job's prompt that the server could find from a slot with this state, if a belief is off."""
         query = self.query(job)
-        start = self.model.start(query, cache)
+        # Until a pin has been seen to skip the RAM cache, it may look there as any other request does.
+        start = self.model.start(query, cache, is_pinned=is_pinned and self.caps.pins_use_ram_cache is not None)
         looked_at = (cache, start.source, *self.model.dropped) if start.swaps else (cache,)
         unknown = (each.held_tokens or query.size for each in looked_at if not each.is_known)
         return min(query.size, max(*(shared_tokens(each, query) for each in looked_at), *unknown, 0))
