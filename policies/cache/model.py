@@ -140,10 +140,10 @@ class ServerModel:
         cache.is_sound = cache.idle_during_launch = cache.may_be_continued = False
 
     def _reused_in_place(self, cache: SlotCache, shared: int, size: int) -> int:
-        """A slot also has the latest tokens that have left a sliding window, and may go back so far."""
+        """A slot may also go back into the latest tokens that have left its window, unless they came from a file."""
         caps, window = self._caps, self._caps.window_tokens or 0
         slack = caps.info.ubatch + _CELL_BLOCK + window * (caps.info.slot_count - 1) * caps.may_share_pool
-        is_near = window and cache.held_tokens - shared <= slack
+        is_near = window and cache.held_tokens - shared <= slack and shared >= cache.restored_tokens
         return min(shared, max(0, size - 1)) if is_near else self.reusable(cache, shared, size)
 
     def _is_similar(self, shared: int, query: Query) -> bool:

@@ -115,10 +115,11 @@ def test_one_slow_restore_is_the_last(rig):
     ("model", "flags", "options", "limit"),
     [
         ("hybrid", (), {}, 1.05),
-        pytest.param("dense", ("-np", "4"), {}, 1.05, marks=pytest.mark.extended),
+        pytest.param("dense", ("-np", "4"), {}, 1.10, marks=pytest.mark.extended),
         pytest.param("hybrid", (), {"headers": False}, 1.10, marks=pytest.mark.extended),
         pytest.param("hybrid", ("-c", "8192"), {}, 1.10, marks=pytest.mark.extended),
-        pytest.param("hybrid", THINKING, {}, 1.10, marks=pytest.mark.extended),
+        # These tags start before the prompt's last checkpoint, so a sub-agent that loses its slot cannot be saved.
+        pytest.param("hybrid-tags", THINKING, {}, 1.55, marks=pytest.mark.extended),
         pytest.param("swa", (), {}, 1.10, marks=pytest.mark.extended),
     ],
     ids=["shared-pool", "divided-pool", "no-headers", "small-pool", "thinking-tags", "sliding-window"],

@@ -61,6 +61,12 @@ def test_the_ram_cache_is_scanned_oldest_first_and_an_entry_must_win_in_both_way
     assert model.start(query(text(1000)), SlotCache(), is_pinned=False).reused == reused
 
 
+@pytest.mark.parametrize(("restored", "reused"), [(0, 1500), (1900, 0)])
+def test_a_slot_goes_back_past_its_window_only_into_tokens_that_it_has_computed(restored, reused):
+    model, cache = model_with(memory=memory.CHECKPOINTS, window_tokens=256), state(text(2000), restored_tokens=restored)
+    assert model.start(query(text(1600, topic=1, shared=1500)), cache).reused == reused
+
+
 def test_the_oldest_entries_make_room():
     entries = [state(text(size, topic=size)) for size in (300, 400, 500)]
     model, new = model_with(*entries, ram_bytes=1500 * TOKEN_BYTES), state(text(900))
