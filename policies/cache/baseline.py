@@ -14,6 +14,7 @@ class Turn:
     query: Query
     start: Start | None = None  # None while it waits for a slot
     moved_tokens: int = 0  # between slots and the RAM cache, before it could start
+    is_answered: bool = False
     is_exact: bool = True  # False if its slot held a prefill that was cancelled at an unknown point
 
 
@@ -23,6 +24,7 @@ class Baseline:
         self._seats = [Seat() for _ in range(caps.info.slot_count)]
         self._running: dict[Turn, Seat] = {}
         self._deferred: list[Turn] = []
+        self._abandoned: set[Seat] = set()  # their last request left before it was known how far it had come
 
     def has_in_a_slot(self, cache: SlotCache) -> bool:
         """True if the server alone would still have this state in an idle slot."""
@@ -51,13 +53,14 @@ class Baseline:
         """Notes what the request leaves in its slot. `reply` is None if it was cancelled before its first token."""
         cache, ending = self._running[turn].cache, Ending.CUT_SHORT if reply is None else Ending.REPLY
         self._model.compute(cache, turn.query, reused, ending, reply or 0)
-        cache.prompt = prompt
+        cache.prompt, turn.is_answered = prompt, reply is not None
 
     def leave(self, turn: Turn, now: float) -> None:
         if (seat := self._running.pop(turn, None)) is None:
             self._deferred.remove(turn)
             return
         seat.used_at = now
+        (self._abandoned.discard if turn.is_answered else self._abandoned.add)(seat)
         if self._deferred:
             self.arrive(self._deferred.pop(0))
 
@@ -65,6 +68,7 @@ class Baseline:
         seat = self._running[turn] = self._model.pick(turn.query, idle)
         turn.start = self._model.launch(turn.query, seat, is_pinned=False)
         turn.moved_tokens, turn.is_exact = turn.start.moved_tokens, seat.cache.ending is not Ending.CUT_SHORT
+        turn.is_exact &= seat not in self._abandoned or turn.start.swaps
         for other in (other for other in idle if other is not seat and self._caps.would_cache_idle_slots):
             entries = set(self._model.ram)
             self._model.store(other.cache)
