@@ -211,8 +211,12 @@ def exclude_from_backups(path: Path) -> None:
 
 
 def started_at(process: psutil.Process) -> float:
-    """Returns when a process started. On Linux psutil counts from a boot time that is cut to whole seconds."""
+    """Returns the latest time at which a process can have started.
+
+    On Linux psutil counts whole clock ticks, from a boot time that is cut to whole seconds.
+    """
     moment = process.create_time()
     if sys.platform == "linux":
         moment += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        moment += 1 / os.sysconf("SC_CLK_TCK")
     return moment
