@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import median, median_low
 
 import click
+import psutil
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -109,5 +110,10 @@ def orderly_exit() -> Iterator[None]:
         yield
     except (BenchError, ServerError, ServiceError, OSError) as error:
         raise click.ClickException(str(error)) from None
+    except (SystemExit, KeyboardInterrupt):
+        for child in psutil.Process().children():  # a signal can come before a started process has been noted
+            child.kill()
+            child.wait()
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)
