@@ -81,7 +81,7 @@ async def read_body(request: web.BaseRequest, settings: Settings, share: Share) 
                 raise ProxyError(Code.BODY_TOO_LARGE, too_large)
             share.take(len(chunk))
             if size > _LARGE_BYTES:
-                share.take_estimate(2 * len(chunk))  # for the parsed strings, and the copy that goes to the server
+                share.take_estimate(3 * len(chunk))  # for the parsed strings, and two copies on the way to the server
             chunks.append(chunk)
     except TimeoutError:
         raise ProxyError(Code.CLIENT_TIMEOUT, "the request body stopped arriving (--client-timeout)") from None
