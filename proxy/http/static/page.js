@@ -134,7 +134,7 @@ function saved({ saved: { is_nil, since, sources, ...total } }) {
   ];
 }
 
-function wait({ wait: { seconds: total, parts, is_worth_tuning } }) {
+function waited({ wait: { seconds: total, parts, is_worth_tuning } }) {
   return total > 0 && [
     el("h2", {}, `Still waited for: ${seconds(total)} in the last 7 days`),
     el("p", {}, phrase(Object.entries(parts).map(([name, part]) => `${name.replace("-", " ")} ${percent(part, total)}`))),
@@ -377,7 +377,7 @@ function draw() {
   if (!status) return;
   $("version").textContent = status.version;
   const focused = document.activeElement;
-  for (const part of [saved, wait, tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
+  for (const part of [saved, waited, tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
   if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true }); // it was moved
   $("advice-card").hidden = !$("advice").hasChildNodes();
 }
