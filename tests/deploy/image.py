@@ -35,22 +35,31 @@ class Image:
         options = [f"--env={name}={value}" for name, value in env.items()]
         return [*self.buildah, "run", "--isolation=chroot", *options, self.container, "--", *words]
 
-    def service_command(self, env: dict[str, str], slots: Path) -> list[str]:
+    def service_command(self, env: dict[str, str], slots: Path, models: Path) -> list[str]:
         """Like `docker run --read-only`, which buildah lacks. The entry point is process 1, and the only child."""
         script = """
+            mkdir -p "$1$3"
             mount --bind -o ro "$1" "$1"
+            mount --bind -o ro "$3" "$1$3"
             mount --bind "$2" "$1/slots"
             mount --rbind /dev "$1/dev"
             mount -t proc proc "$1/proc"
-            shift 2
+            shift 3
             exec env -i "$@"
         """
         variables = [*self.config["Env"], *(f"{name}={value}" for name, value in env.items())]
         user, group = self.config["User"].split(":")
         enter = ["/usr/sbin/chroot", str(self.root), "setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups"]
         enter += ["--bounding-set=-all", "--no-new-privs", "--pdeathsig=keep"]  # or a new user outlives --kill-child
-        isolate = ["unshare", "--mount", "--pid", "--kill-child", "sh", "-ec", script, "sh", str(self.root), str(slots)]
-        return [*isolate, *variables, *enter, *self.config["Entrypoint"], *self.config["Cmd"]]
+        isolate = ["unshare", "--mount", "--pid", "--kill-child", "sh", "-ec", script, "sh"]
+        return [
+            *isolate,
+            *map(str, (self.root, slots, models)),
+            *variables,
+            *enter,
+            *self.config["Entrypoint"],
+            *self.config["Cmd"],
+        ]
 
     def _make_base(self) -> None:
         base = output_of(*self.buildah, "from", "scratch").strip()

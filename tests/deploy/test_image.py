@@ -3,7 +3,9 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ from proxy.addresses import free_port
 from tests.deploy.containers import IMAGE_USER, assert_conversation_survives
 from tests.deploy.image import Image
 from tests.deploy.tools import ROOT, output_of, wait_until
+from tests.rig.models import model_path
 from tests.rig.processes import Proxy, Server
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(1200)]
@@ -24,11 +27,20 @@ def image(tmp_path):
     shutil.rmtree(tmp_path / "storage")  # vfs keeps a whole copy of every layer
 
 
+@pytest.fixture
+def models():
+    """A folder that any user can reach, which the container mounts at the server's own path."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        shutil.copyfile(model_path("dense"), Path(folder, "model.gguf"))
+        yield Path(folder)
+
+
 # One test, since each xdist worker would build an image of its own.
-def test_the_image_serves_drains_and_saves_as_a_plain_user_on_a_read_only_root(image, rig):
+def test_the_image_serves_drains_and_saves_as_a_plain_user_on_a_read_only_root(image, rig, models):
     check_contents(image)
     os.chown(rig.slot_dir, UID, GID)
-    server, port = start_server_as_the_same_user(rig), free_port()
+    server, port = start_server_as_the_same_user(rig, models / "model.gguf"), free_port()
     env = {"USHER_LISTEN": str(port), "USHER_UPSTREAM": server.url, "USHER_SLOT_DIR": "/slots"}
     env["USHER_DRAIN_TIMEOUT"] = "120"  # for a slow machine
     kind, *health_check = image.config["Healthcheck"]["Test"]
@@ -38,7 +50,9 @@ def test_the_image_serves_drains_and_saves_as_a_plain_user_on_a_read_only_root(i
         return subprocess.run(image.command(health_check, env), capture_output=True, check=False).returncode == 0
 
     assert not is_healthy()
-    proxy = rig.run(Proxy(image.service_command(env, rig.slot_dir), port, rig.folder / "proxy.log", "/usher/ready"))
+    proxy = rig.run(
+        Proxy(image.service_command(env, rig.slot_dir, models), port, rig.folder / "proxy.log", "/usher/ready")
+    )
     assert is_healthy()
     assert proxy.get("/usher/").status_code == 200  # the page's files are in the wheel
     [process] = psutil.Process(proxy.process.pid).children()
@@ -73,10 +87,14 @@ def check_contents(image):
     print("added to the base:", output_of("du", "-sh", image.root / "opt" / "usher"))
 
 
-def start_server_as_the_same_user(rig):
-    """It may read anything, since the program and the model are in root's cache, but it writes as that user."""
+def start_server_as_the_same_user(rig, model):
+    """It may read anything, since the program is in root's cache, but it writes as that user."""
     user = ["setpriv", f"--reuid={UID}", f"--regid={GID}", "--clear-groups"]
     may_read = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     port = free_port()
-    command = [*user, *may_read, *rig.server_command("dense", *rig.recommended, "-np", 4, "-kvu", "--port", port)]
+    command = [
+        *user,
+        *may_read,
+        *rig.server_command(None, "-m", model, *rig.recommended, "-np", 4, "-kvu", "--port", port),
+    ]
     return rig.run(Server(command, port, rig.folder / "server.log"))

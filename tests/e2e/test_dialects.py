@@ -52,7 +52,7 @@ def text_of(path, response):
 
 @pytest.mark.parametrize(("path", "make"), [("/v1/responses", responses_body), ("/v1/messages", messages_body)])
 def test_three_siblings_and_their_second_turns_prefill_close_to_the_floor(rig, path, make):
-    server, proxy = rig.pair("hybrid")
+    server, proxy = rig.pair(rig.hybrid)
     bodies = [[make(words(900, "shared"), f"{n} {words(70, n)}", turn) for n in range(3)] for turn in range(2)]
     before = server.prefilled()
     first = together(*(lambda body=body: proxy.post(path, body | {"stream": True}) for body in bodies[0]))
@@ -68,7 +68,7 @@ def test_three_siblings_and_their_second_turns_prefill_close_to_the_floor(rig, p
     assert len({slot["conversation"] for slot in proxy.station()["slots"]} - {None}) == 3
     assert not proxy.events("cannot reproduce a prompt")
     assert proxy.metric("gen_ai_server_time_to_first_token_seconds_count", route=path[4:]) == 6
-    assert text_of(path, second[0]) == text_of(path, rig.server("hybrid").post(path, bodies[1][0]))
+    assert text_of(path, second[0]) == text_of(path, rig.server(rig.hybrid).post(path, bodies[1][0]))
 
 
 def test_a_prompt_that_the_server_counts_differently_is_only_forwarded(rig):

@@ -186,7 +186,7 @@ def test_an_upstream_that_is_not_llama_server_is_only_relayed(rig):
 
 
 def test_metrics_and_logs_count_what_the_server_counts_and_hold_no_text(rig):
-    server, proxy = rig.pair("hybrid")
+    server, proxy = rig.pair(rig.hybrid)
     conversation = talk("secret-word", 300, session="secret-session").say(words(80, 0))
     conversation.headers["Authorization"] = "Bearer secret-key"
     first = conversation.send(proxy, stream=True)

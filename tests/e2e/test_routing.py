@@ -10,6 +10,7 @@ from tests.rig.tap import Tap
 
 @pytest.mark.parametrize(("model", "layout"), [("dense", ()), ("hybrid", ("-np", "4"))])
 def test_every_follow_up_prefills_only_its_new_tokens(rig, model, layout):
+    model = rig.hybrid if model == "hybrid" else model
     server, proxy = rig.pair(model, *layout, "-lv", "4")
     shared, swaps = words(200, "shared"), server.log.read_text().count("updating prompt cache")
     agents = [Talk(shared).say(words(80, number)) for number in range(4)]
@@ -135,7 +136,7 @@ def test_no_pin_meets_work_that_the_proxy_did_not_place(rig, build):
 
 
 def test_a_proxy_restarted_under_a_working_server_wipes_nothing(rig):
-    server = rig.server("hybrid", "-np", "3", *rig.recommended)
+    server = rig.server(rig.hybrid, "-np", "3", *rig.recommended)
     proxy = rig.proxy(server)
     agent = talk("warm", 400).say(words(80, 0))
     first = agent.send(proxy)

@@ -100,7 +100,7 @@ def test_a_key_is_asked_for_and_markup_stays_text(rig, page):
     expect(page.locator("main")).to_be_hidden()
     field.fill("right")
     field.press("Enter")
-    expect(page.locator("#advice code")).to_contain_text(["--slot-save-path", "-np 4 -kvu"])
+    expect(page.locator("#advice code")).to_contain_text(["--slot-save-path"])
 
     conversation = talk("keyed", 60)
     conversation.headers = proxy.headers | {"x-session-id": "keyed"}

@@ -95,6 +95,11 @@ class Rig:
         return as_words(recommended_flags(ServerSettings(), str(self.slot_dir)))
 
     @property
+    def hybrid(self):
+        """A model whose next turn starts where the last ended. On b9864 a hybrid goes back to its last user message."""
+        return "dense" if self.build == "b9864" else "hybrid"
+
+    @property
     def without_ram_cache(self):
         return ["--cache-ram", "0", "--slot-save-path", str(self.slot_dir)]
 
