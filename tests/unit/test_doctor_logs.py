@@ -55,7 +55,7 @@ SAVED_FORMS = {
 def test_every_saved_form_reads_the_same(form):
     text = sample("b9864-lv4") + sample("b9864-slow-swap")
     plain = read(text.encode())
-    assert set(plain.found) == {"slow-cache-update", "forced-reprocessing", "split-batches"}
+    assert set(plain.found) == {"slow-cache-update", "forced-reprocessing", "split-batches", "cold-prompts"}
     assert read(SAVED_FORMS[form](text)) == plain
 
 
@@ -69,7 +69,7 @@ def test_split_batches_and_forced_reprocessing():
     assert report.found["forced-reprocessing"]["measurement"] == {"count": 1, "first_line": 58}
     split = {"prompts": 1, "small_chunks": 10, "median_chunk_tokens": 17, "ubatch": 256}
     assert report.found["split-batches"]["measurement"] == split
-    assert set(report.passed) == {"slow-cache-update"}
+    assert "slow-cache-update" in report.passed
 
 
 def test_a_restart_does_not_join_prompts_with_the_same_task_id():
@@ -86,8 +86,8 @@ def test_slow_prompts_show_their_chunks_at_the_default_level():
 
 def test_only_a_detailed_log_with_requests_can_be_clean():
     detailed = sample("b11434-lv4")
-    assert len(read(detailed).passed) == 3
-    assert len(read(detailed[: detailed.index("listening on")]).not_checked) == 3
+    assert not read(detailed).not_checked
+    assert len(read(detailed[: detailed.index("listening on")]).not_checked) == 7
     assert ["-lv 4" in check["reason"] for check in read(sample("b11434-default"))["not_checked"]] == [True] * 3
 
 

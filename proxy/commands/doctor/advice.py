@@ -15,7 +15,8 @@ _SAVE_FOLDER = "usher-slots"
 
 @dataclass(frozen=True)
 class Advice:
-    command: str
+    with_usher: str  # it leaves out what `usher run` adds by itself
+    command: str  # for a server that is started in another way
     flags: list[str]
     notes: list[str]
 
@@ -28,13 +29,15 @@ def advise(report: Report, props: Json, command: Sequence[str]) -> Advice:
     if report.finding("single-slot") and not command:  # a command has one slot only because the user asked for it
         flags |= {"-np": "4", "-kvu": None}
         notes.append("More slots take some more VRAM with a hybrid or sliding-window model.")
+    with_usher = shlex.join(["usher", "run", *_hide_keys(server.words), *as_words(flags)])
     if command:
         flags |= server.flags_to_add(_SAVE_FOLDER, props.get("model_path"))
     else:
         flags |= recommended_flags(ServerSettings.read(server.words, {}), _SAVE_FOLDER)
         notes.append("Keep your other flags, such as -ngl, --mmproj and --port: the server does not show them.")
-    if "--slot-save-path" in flags:
-        notes.append(f"Make the folder first: mkdir -m 700 {_SAVE_FOLDER}. Then run the doctor again to test restores.")
+    if own := as_words({flag: value for flag, value in flags.items() if flag not in ("-np", "-kvu")}):
+        folder = ", and make that folder with mode 700" * ("--slot-save-path" in flags)
+        notes.append(f"Only if you start the server without `usher run`, add {shlex.join(own)}{folder}.")
     if "--cache-ram" in flags:
         notes.append("With --swa-full the RAM cache gives wrong answers on this model, hence --cache-ram 0.")
     if upgrades := [
@@ -42,7 +45,7 @@ def advise(report: Report, props: Json, command: Sequence[str]) -> Advice:
     ]:
         notes.append(f"It leaves what needs a newer llama.cpp: {', '.join(upgrades)}.")
     added = as_words(flags)
-    return Advice(shlex.join([*_hide_keys(server.words), *added]), added, notes)
+    return Advice(with_usher, shlex.join([*_hide_keys(server.words), *added]), added, notes)
 
 
 def _as_observed(report: Report, props: Json) -> list[str]:

@@ -15,13 +15,16 @@ def show(report: Report, extras: Json) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    for finding in sorted(report.findings, key=lambda finding: list(_STYLES).index(finding.severity)):
-        body = Text.assemble((finding.id, "bold"), f"\n{finding.summary}\n", ("Fix: ", "bold"), f"{finding.fix}\n")
+    for finding in sorted(report.findings, key=lambda each: (-(each.seconds or 0), list(_STYLES).index(each.severity))):
+        cost = "" if finding.seconds is None else f"  {finding.seconds:,.1f} s"
+        body = Text.assemble(
+            (finding.id + cost, "bold"), f"\n{finding.summary}\n", ("Fix: ", "bold"), f"{finding.fix}\n"
+        )
         table.add_row(Text(finding.severity.replace("-", " "), _STYLES[finding.severity]), body)
     for unchecked in report.not_checked:
         table.add_row(Text("not checked", "magenta"), Text.assemble((unchecked.id, "bold"), f": {unchecked.reason}"))
     for passed in report.passed:
-        table.add_row(Text("passed", "green"), Text.assemble((passed.id, "bold"), f": {passed.summary}"))
+        table.add_row(Text("passed", "green"), passed.summary)
     console.print(table)
     console.print(
         f"\n{len(report.findings)} found, {len(report.passed)} passed, {len(report.not_checked)} not checked."
@@ -30,6 +33,6 @@ def show(report: Report, extras: Json) -> None:
         console.print(comparison["summary"])
     if advice := extras.get("recommended"):
         console.print("\nRecommended command line:", style="bold")
-        console.print(f"  {advice['command']}\n", soft_wrap=True)  # one line, so that it can be pasted
+        console.print(f"  {advice['with_usher']}\n", soft_wrap=True)  # one line, so that it can be pasted
         for note in advice["notes"]:
             console.print(note)

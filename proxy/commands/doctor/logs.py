@@ -1,4 +1,4 @@
-"""Finds slow cache updates, forced re-processing and tiny prompt chunks in a server's log."""
+"""Reads a server's log. This module has the findings that need `-lv 4`, and `log_turns` has the others."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from statistics import median
 
 from proxy.commands.doctor.checks.batches import SPLIT_FIX
 from proxy.commands.doctor.checks.swaps import SLOW_SWAP_S, SWAP_FIX
+from proxy.commands.doctor.log_turns import Turns
 from proxy.commands.doctor.report import DoctorError, Finding, NotChecked, Outcome, Passed, Report
 
 _SERVER_LINE = re.compile(r"\b(?:srv|slot)\s+[\w()]+:|\bllama_(?:context|model_loader):")
@@ -48,6 +49,7 @@ class _Evidence:
     prompts: list[_Prompt] = field(default_factory=list)
     updates: list[tuple[float, int]] = field(default_factory=list)  # seconds and line
     forced_lines: list[int] = field(default_factory=list)
+    turns: Turns = field(default_factory=Turns)
 
 
 def read_log(lines: Iterable[tuple[int, str]], ubatch: int | None) -> Report:
@@ -59,6 +61,8 @@ def read_log(lines: Iterable[tuple[int, str]], ubatch: int | None) -> Report:
     report = Report()
     for outcome in (_cache_updates(evidence), _forced_reprocessing(evidence), _chunks(evidence, ubatch)):
         report.add(outcome)
+    for outcome in evidence.turns.outcomes():
+        report.add(outcome)
     return report
 
 
@@ -66,6 +70,7 @@ def _collect(lines: Iterable[tuple[int, str]]) -> _Evidence:
     evidence, ubatch = _Evidence(), None
     running: dict[tuple[str, ...], _Prompt] = {}
     for number, line in lines:
+        evidence.turns.read(number, line)
         if match := _UPDATE.search(line):
             evidence.updates.append((float(match[1].replace(",", ".")) / 1e3, number))
         elif "forcing full prompt re-processing" in line:
@@ -106,7 +111,7 @@ def _cache_updates(evidence: _Evidence) -> Outcome:
     if not slow:
         return Passed("slow-cache-update", summary, measurement)
     summary += f" The slow ones froze every stream for {sum(slow):.1f} s in all."
-    return Finding("slow-cache-update", "slow", summary, SWAP_FIX, measurement)
+    return Finding("slow-cache-update", "slow", summary, SWAP_FIX, measurement, sum(slow))
 
 
 def _forced_reprocessing(evidence: _Evidence) -> Outcome:
@@ -114,15 +119,18 @@ def _forced_reprocessing(evidence: _Evidence) -> Outcome:
     if not lines:
         reason = _blind_spot(evidence)
         return NotChecked("forced-reprocessing", reason) if reason else Passed("forced-reprocessing", "Never forced.")
+    measurement = {"count": len(lines), "first_line": lines[0]}
+    costs = [turn.prefill_s for line in lines if (turn := evidence.turns.running_at(line))]
+    seconds = sum(costs) if costs else None
     summary = (
         f"{len(lines)} of {max(len(lines), len(evidence.prompts))} prompts were processed again from the start for "
-        f"lack of a checkpoint (first at line {lines[0]}). Only where a new conversation began is that harmless."
+        f"lack of a checkpoint (first at line {lines[0]}). Where a new conversation began, that is harmless."
     )
     fix = (
-        "Give each conversation its own slot with `usher serve`, and keep the start of the prompt unchanged. "
+        "Start the server with `usher run`, and keep the start of the prompt unchanged. "
         "For a hybrid or sliding-window model, also raise --ctx-checkpoints."
     )
-    return Finding("forced-reprocessing", "slow", summary, fix, {"count": len(lines), "first_line": lines[0]})
+    return Finding("forced-reprocessing", "slow", summary, fix, measurement, seconds)
 
 
 def _chunks(evidence: _Evidence, given_ubatch: int | None) -> Outcome:

@@ -19,6 +19,7 @@ class Finding:
     summary: str
     fix: str
     measurement: dict[str, Any]
+    seconds: float | None = None  # what it has cost, where a log shows that
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Report:
     def add(self, outcome: Outcome) -> None:
         if isinstance(outcome, Finding):
             self.findings.append(outcome)
+            self.findings.sort(key=lambda finding: -(finding.seconds or 0))
         elif isinstance(outcome, Passed):
             self.passed.append(outcome)
         else:

@@ -6,7 +6,7 @@ from proxy.llama.client import Json
 
 SPLIT_FIX = (
     "Upgrade to llama.cpp b11434 or later, and leave --checkpoint-min-step at its default. "
-    "Or put `usher serve` in front, which prefills in whole batches."
+    "Or start it with `usher run`, which prefills in whole batches."
 )
 _USER_MESSAGES = 12
 

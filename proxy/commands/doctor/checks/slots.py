@@ -34,7 +34,7 @@ async def idle_slots_cleared(server: ExaminedServer, _: Report) -> Outcome:
     summary = f"After a request to another slot, a slot reused {reused} of its {len(prompt)} tokens."
     if reused >= _PROMPT_TOKENS // 2:
         return Passed("idle-slots-cleared", summary, measurement)
-    fix = f"{usual_flags()}, behind `usher serve`."
+    fix = f"Start it with `usher run`, which adds {usual_flags()}."
     return Finding("idle-slots-cleared", "slow", f"Any request empties the idle slots. {summary}", fix, measurement)
 
 

@@ -14,7 +14,7 @@ from proxy.commands.doctor.server import ExaminedServer
 from proxy.llama.client import Llama
 
 SLOW_SWAP_S = 0.25
-SWAP_FIX = f"{usual_flags()}, and `usher serve` in front to keep each conversation in its slot."
+SWAP_FIX = f"Start it with `usher run`, which adds {usual_flags()} and keeps each conversation in its slot."
 _SHORT_TOKENS, _LONG_TOKENS = 96, 4096
 _PREFILL_BUDGET_S = 20
 _ROUNDS = 3
