@@ -43,7 +43,7 @@ def print_comparison(rows: Sequence[Row]) -> None:
         return f"{format_seconds(seconds)} ({seconds / reference:.0%})" if reference else format_seconds(seconds)
 
     print_markdown(
-        ["Workload", "Arm", "Prefilled", "Prefilled / floor", "Decode calls", *times, "Failed"],
+        ["Workload", "Arm", "Prefilled", "Waited for / floor", "Decode calls", *times, "Failed"],
         (
             [
                 *(row.workload, row.arm, f"{row.prefilled:,}", f"{row.over_floor:.2f}", row.decode_calls),

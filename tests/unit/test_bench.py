@@ -38,8 +38,8 @@ def test_percentiles_are_by_nearest_rank():
 def test_repeats_give_medians_and_keep_every_failure():
     turn = workloads.long_history(pairs=1).turns[0]
     answered, failed = Reply(turn, sent_at=1, token_times=[3, 4, 7]), Reply(turn, error="HTTP 500")
-    runs = [Result(n, 100, 1, 9, [n], replies) for n, replies in ((900, [answered, failed]), (100, [answered]))]
-    row = summarize("w", "a", [*runs, Result(200, 100, 1, 9, [200], [answered])])
+    runs = [Result(n, n, 100, 1, 9, [n], replies) for n, replies in ((900, [answered, failed]), (100, [answered]))]
+    row = summarize("w", "a", [*runs, Result(200, 200, 100, 1, 9, [200], [answered])])
     assert (row.prefilled, row.over_floor, row.ttft_p95_seconds, row.worst_gap_seconds) == (200, 2, 2, 3)
     assert (row.runs, row.requests, row.failures) == (3, 4, ["HTTP 500"])
 

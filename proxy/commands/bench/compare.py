@@ -38,6 +38,7 @@ class Row:
     requests: int
     failures: list[str]
     prefilled: int
+    waited: int
     floor: int
     over_floor: float
     decode_calls: int
@@ -85,6 +86,7 @@ def summarize(workload: str, arm: str, runs: Sequence[Result]) -> Row:
         requests=sum(len(run.replies) for run in runs),
         failures=[failure for run in runs for failure in run.failures],
         prefilled=median_low(run.prefilled for run in runs),
+        waited=median_low(run.waited for run in runs),
         floor=median_low(run.floor for run in runs),
         over_floor=median_low(run.over_floor for run in runs),
         decode_calls=median_low(run.decode_calls for run in runs),

@@ -17,6 +17,7 @@ class Result:
     """Times are in seconds."""
 
     prefilled: int
+    waited: int  # the prefilled tokens without those of the pauses
     floor: int
     decode_calls: int
     seconds: float
@@ -25,7 +26,7 @@ class Result:
 
     @property
     def over_floor(self) -> float:
-        return self.prefilled / self.floor
+        return self.waited / self.floor
 
     @property
     def ttfts(self) -> list[float]:
@@ -106,7 +107,11 @@ async def _measure(
     spent = [(await read_counters(server)).since(start) for server, start in zip(servers, before, strict=True)]
     prefilled = [counters.prefilled for counters in spent]
     decode_calls = sum(counters.decode_calls for counters in spent)
-    return Result(sum(prefilled), floor, decode_calls, seconds, prefilled, client.replies)
+    waited = sum(prefilled)
+    if workload.is_spoken:  # the server generates its replies, so only the first prompt and the new words need a wait
+        floor = len(prompts[0]) + sum(reply.new_tokens for reply in client.replies[1:])
+        waited = sum(reply.waited_tokens for reply in client.replies)
+    return Result(sum(prefilled), waited, floor, decode_calls, seconds, prefilled, client.replies)
 
 
 async def _counters_across(restart: Callable[[], object], servers: list[Llama]) -> list[Counters]:

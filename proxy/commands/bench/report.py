@@ -16,8 +16,16 @@ from proxy.commands.bench.compare import Row
 from proxy.commands.bench.meter import BenchError
 from proxy.llama.client import Json
 
-_FIGURES = ("Tokens\nprefilled", "Over\nfloor", "Decode\ncalls", "p95 first\ntoken", "Worst\ngap", "Total")
-FLOOR_NOTE = "The floor is the least that any cache could prefill: each distinct prefix once."
+_FIGURES = (
+    "Tokens\nwaited for",
+    "Over\nfloor",
+    "All\nprefill",
+    "Decode\ncalls",
+    "p95 first\ntoken",
+    "Worst\ngap",
+    "Total",
+)
+FLOOR_NOTE = "The floor is the fewest tokens that any cache would wait for. `All prefill` includes the work in pauses."
 
 
 def by_workload(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -39,7 +47,7 @@ def print_table(rows: Sequence[Row]) -> None:
     for group in by_workload(rows).values():
         for row in group:
             times = map(format_seconds, (row.ttft_p95_seconds, row.worst_gap_seconds, row.total_seconds))
-            counts = f"{row.prefilled:,}", f"{row.over_floor:.2f}", str(row.decode_calls)
+            counts = f"{row.waited:,}", f"{row.over_floor:.2f}", f"{row.prefilled:,}", str(row.decode_calls)
             table.add_row(row.workload if row is group[0] else "", row.arm, *counts, *times)
         table.add_section()
     Console().print(table, FLOOR_NOTE)
