@@ -131,7 +131,7 @@ def _merge_into(path: str) -> str:
 
 
 def _evaluate(name: str) -> str:
-    return f'Set these in the shell that starts {name}: eval "$(usher connect {name})"'
+    return f'Set these in the shell that starts {name}: eval "$(usher connect {name}{{options}})"'
 
 
 CLIENTS = {
