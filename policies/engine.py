@@ -163,7 +163,8 @@ class Engine:
             )
             lora_changed = own is not None and own.cache.scope not in (None, job.scope)
             has_restarted = conversation.server not in (None, server.id)
-            job.before = Before(conversation.prompt_tokens, has_restarted, lora_changed, conversation.open_miss)
+            was_shifted, open_miss = conversation.was_shifted, conversation.open_miss or (None, None)
+            job.before = Before(conversation.prompt_tokens, has_restarted, lora_changed, was_shifted, *open_miss)
         if request.generates:
             server.observe_lora(job.scope.lora)
         server.upstream = job.upstream

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from policies.prompts.tokens import Tokens
 
+RENDERING = "rendering"  # the ledger's name for the time that the proxy takes to read and to place a request
+Excerpt = tuple[Tokens, Tokens, Tokens]  # the tokens before a change, and those after it as they were and as they are
+
 
 class Role(StrEnum):
     MAIN = "main"
@@ -41,6 +44,8 @@ class Cause(StrEnum):
     SERVER_RESTARTED = "server-restarted"
     LORA_CHANGED = "lora-changed"
     CACHING_OFF = "caching-off"
+    CONTEXT_SHIFTED = "context-shifted"
+    PROXY = "proxy"
 
 
 class Feature(StrEnum):
@@ -136,6 +141,7 @@ class Miss:
     at_token: int | None
     tokens: int
     seconds: float
+    move: Move | None = None  # that lost the tokens, if the proxy is the cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +177,9 @@ class JobView:
     reply_tokens: int = 0
     prefill_seconds: float = 0.0
     miss: Miss | None = None
-    divergence: tuple[Tokens, Tokens, Tokens] | None = None  # before the change, as it was, and as it is
+    divergence: Excerpt | None = None
+    rewind: str | None = None  # how far back its server can go in a prompt, which decides on a miss's cure
+    booked: tuple[tuple[str, float], ...] = ()  # the seconds that each move, or `RENDERING`, gained or lost for it
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,11 @@ from policies.views import Advice
 
 
 def advice(caps: Capabilities, *, has_queued: bool) -> tuple[Advice, ...]:
-    """Better flags for the server. `has_queued` is whether several requests have been there at once."""
+    """Lists better flags for the server. `has_queued` says that a request which got a reply had met another."""
     found = []
-    keeps_whole_window = caps.keeps_checkpoints is False and (caps.window_tokens or caps.saves_whole_state is False)
+    # A second cache may be an indexer's, so only the model's file or a snapshot's size proves a window.
+    has_window = caps.info.window_tokens or caps.saves_whole_state is False
+    keeps_whole_window = caps.keeps_checkpoints is False and caps.memory.rolls_back_anywhere and has_window
     if keeps_whole_window and caps.may_overwrite_window:
         why = "under --swa-full the slots of a shared pool overwrite each other, so every turn needs a restore"
         found.append(Advice("window-overwritten", "-np 1", f"{why}; dropping --swa-full mends it too"))
@@ -16,7 +18,7 @@ def advice(caps: Capabilities, *, has_queued: bool) -> tuple[Advice, ...]:
         why = "this model's whole window is kept, and then the RAM cache gives wrong answers; the proxy avoids it"
         found.append(Advice("ram-cache-unsafe", usual_flags(can_save=caps.can_save, keeps_whole_window=True), why))
     was_not_added = caps.info.is_in_router or not caps.info.is_private
-    if caps.window_tokens and was_not_added and caps.info.settings and (batch := safe_batch(caps.info.settings)):
+    if has_window and was_not_added and caps.info.settings and (batch := safe_batch(caps.info.settings)):
         why = "a batch of several ubatches can drop a part of this model's sliding window, which changes answers"
         found.append(Advice("window-batches", f"-b {batch}", why))
     if not caps.can_save and caps.info.has_projector:

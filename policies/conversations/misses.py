@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from policies.conversations.registry import Change, ChangeKind
-from policies.views import Cause, Miss
+from policies.views import Cause, Excerpt, Miss, Move
 
 _SLACK_TOKENS = 16  # a checkpoint's distance, and thinking tags that history lacks
 _SMALL_ROLLBACK_TOKENS = 64
@@ -13,6 +13,7 @@ _BY_CHANGE = {
     ChangeKind.TOOL_ORDER: Cause.TOOLS_REORDERED,
     ChangeKind.EDITED: Cause.MESSAGE_EDITED,
 }
+_CHANGED_PROMPTS = (Cause.THOUGHTS_DROPPED, Cause.HISTORY_REWRITTEN, *_BY_CHANGE.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,9 @@ class Before:
     prompt_tokens: int = 0  # of its previous request
     server_restarted: bool = False
     lora_changed: bool = False
-    open_miss: Miss | None = None
+    was_shifted: bool = False  # its previous reply ran past the end of the context
+    open_miss: Miss | None = None  # of a request that was cancelled during its prefill
+    open_excerpt: Excerpt | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class Circumstances:
     history_tokens: int = 0  # of its prompt, up to its last reply
     is_caching_off: bool = False
     rewinds_anywhere: bool = False
+    lost_by_proxy: tuple[Move, int] | None = None  # the tokens that the server alone would have reused too
 
 
 def is_resumed(c: Circumstances) -> bool:
@@ -45,17 +49,23 @@ def is_resumed(c: Circumstances) -> bool:
 
 
 def explain(c: Circumstances) -> Miss | None:
+    """Returns the request's miss. The proxy takes the blame where it has lost at least half of the tokens."""
     lost = (c.prompt_tokens if _is_new(c) else min(c.before.prompt_tokens, c.prompt_tokens)) - c.reused_tokens
-    if lost <= (_SMALL_ROLLBACK_TOKENS if c.change.kind is ChangeKind.EXTENDED else _SLACK_TOKENS) or is_resumed(c):
+    slack = _SMALL_ROLLBACK_TOKENS if c.change.kind is ChangeKind.EXTENDED else _SLACK_TOKENS
+    lost *= lost > slack and not is_resumed(c)
+    token_s = c.prefill_seconds / max(1, c.prompt_tokens - c.reused_tokens)
+    move, own = c.lost_by_proxy or (None, 0)
+    if own > slack and not c.restore_failed and (_is_new(c) or 2 * own >= lost):
+        return Miss(Cause.PROXY, None, c.reused_tokens, own, own * token_s, move)
+    earlier = c.before.open_miss if c.change.kind is ChangeKind.EXTENDED and not c.restore_failed else None
+    if earlier is not None and (lost or (earlier.tokens and earlier.cause in _CHANGED_PROMPTS)):
+        return replace(earlier, tokens=max(lost, earlier.tokens), seconds=earlier.seconds + lost * token_s)
+    if not lost:
         return None
-    seconds = c.prefill_seconds * lost / (c.prompt_tokens - c.reused_tokens)
-    if c.before.open_miss is not None and c.change.kind is ChangeKind.EXTENDED and not c.restore_failed:
-        return replace(c.before.open_miss, tokens=lost, seconds=seconds)
-    cause = _cause(c)
-    if cause in (Cause.THOUGHTS_DROPPED, Cause.HISTORY_REWRITTEN, *_BY_CHANGE.values()):
+    if (cause := _cause(c)) in _CHANGED_PROMPTS:
         at_token = c.reused_tokens if c.divergence is None and c.kept_slot and c.reused_tokens else c.divergence
-        return Miss(cause, c.change.message, at_token, lost, seconds)
-    return Miss(cause, None, c.reused_tokens if c.divergence is None else c.divergence, lost, seconds)
+        return Miss(cause, c.change.message, at_token, lost, lost * token_s)
+    return Miss(cause, None, c.reused_tokens if c.divergence is None else c.divergence, lost, lost * token_s)
 
 
 def _is_new(c: Circumstances) -> bool:
@@ -73,6 +83,8 @@ def _cause(c: Circumstances) -> Cause:
         return _BY_CHANGE[c.change.kind]
     if c.before.lora_changed:
         return Cause.LORA_CHANGED
+    if c.before.was_shifted:
+        return Cause.CONTEXT_SHIFTED
     drops_thoughts = c.change.may_drop_thoughts and c.change.has_thoughts
     if c.divergence is None:
         is_rewritten = (drops_thoughts or c.rewinds_anywhere) and c.kept_slot
@@ -83,4 +95,4 @@ def _cause(c: Circumstances) -> Cause:
         return Cause.THOUGHTS_DROPPED if drops_thoughts else Cause.HISTORY_REWRITTEN
     if c.before.server_restarted:
         return Cause.SERVER_RESTARTED
-    return Cause.NO_CHECKPOINT if c.kept_slot else Cause.EVICTED
+    return Cause.NO_CHECKPOINT if c.kept_slot and not c.rewinds_anywhere else Cause.EVICTED

@@ -9,7 +9,7 @@ from enum import StrEnum
 from policies.prompts.fingerprint import Fingerprint
 from policies.prompts.profiles import Hints
 from policies.prompts.tokens import common_prefix
-from policies.views import Miss, Move, Party, Role
+from policies.views import Excerpt, Miss, Move, Party, Role
 
 _MAX_CANDIDATES = 64  # conversations compared per index key, newest first
 _LIVE_S = 600
@@ -51,7 +51,8 @@ class Conversation:
     sent: Fingerprint | None = None  # of its last request that reached the server
     branch: Fingerprint | None = None  # what the last edit discarded
     turns: int = 0
-    open_miss: Miss | None = None  # of a request that was cancelled before it had paid for it
+    open_miss: tuple[Miss, Excerpt | None] | None = None  # of a request that was cancelled during its prefill
+    was_shifted: bool = False  # its last reply ran past the end of the context, so the server dropped earlier tokens
     is_running: bool = False
     prompt_tokens: int = 0
     awaits_tool_result: bool = False

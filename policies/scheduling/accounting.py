@@ -15,7 +15,7 @@ from policies.records import Kind
 from policies.state.jobs import Attempt, Goal, Job
 from policies.state.server import Server
 from policies.state.steps import Entry, Purpose
-from policies.views import Activity, Move, Saved, Source
+from policies.views import RENDERING, Activity, Move, Saved, Source
 
 _IDLE_MOVES = {Goal.WARM: Move.BET, Goal.CALIBRATE: Move.BET, Goal.PERSIST: Move.SAVE}
 # The moves that leave a conversation with other checkpoints than the server alone has.
@@ -61,6 +61,8 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
     saved = {source: Saved(count, costs.prefill_seconds(count)) for source, count in tokens.items()}
     # No move could spare the time to render a prompt, so that is a cost which makes none step back.
     rest_s = -_queued_seconds(job, server) if job.bill.came_alone and not job.bill.delayed_by else 0.0
+    job.bill.booked = (*seconds.items(), (job.conversation.restored_by, -drafts_s), (RENDERING, rest_s))
+    job.bill.lost = (min(seconds, key=seconds.__getitem__), -gain) if gain < 0 else None
     rest_s += sum(seconds.values()) - drafts_s - coalesced_s - sum(each.seconds for each in saved.values())
     saved[_source(job)] = Saved(tokens[_source(job)], saved[_source(job)].seconds + max(0.0, rest_s))
     return saved | {Source.COALESCING: Saved(0, coalesced_s), Source.OWN_COSTS: Saved(min(0, gain), min(0.0, rest_s))}
@@ -72,6 +74,7 @@ def _reused_alone(turn: Turn, attempt: Attempt, answer: Answered, server: Server
     first = next(entry for entry in attempt.log if entry.is_own_prefill or entry is attempt.forwarded)
     reused = first.result.reused_tokens if isinstance(first.result, Prefilled) else answer.reused_tokens
     is_alike = first.start is None or abs(first.start.reused - start.reused) <= MIN_GAIN_TOKENS or not turn.is_exact
+    is_alike |= attempt.job.before.was_shifted  # the model knows no context shift
     is_known = reused is not None and (first is attempt.forwarded or not first.failure)
     return reused or 0 if is_alike and is_known else start.reused
 

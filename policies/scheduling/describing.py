@@ -1,18 +1,19 @@
 """Builds the views of jobs and servers."""
 
 import itertools
+from dataclasses import replace
 
 from policies.cache.advice import advice
 from policies.calls import Answered, Failure, Forward, Prefilled, Restore
 from policies.conversations.misses import Circumstances, explain, is_resumed
 from policies.conversations.registry import ChangeKind
 from policies.planning import check
-from policies.prompts.tokens import Tokens, common_prefix
+from policies.prompts.tokens import common_prefix
 from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.server import Server
 from policies.state.slots import Slot
 from policies.state.steps import Entry
-from policies.views import Activity, JobView, Reason, ServerView, SlotState, SlotView, Traits
+from policies.views import Activity, Cause, Excerpt, JobView, Miss, Reason, ServerView, SlotState, SlotView, Traits
 
 _MAX_STEPS = 64
 _EXCERPT_TOKENS = 16
@@ -31,7 +32,8 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
         prefilled_at = first_token_at or job.spans[-1].end or 0.0  # or it was cancelled then
         seconds += answer.prefill_seconds or max(0.0, prefilled_at - attempt.forwarded.at)
     size = answer.prompt_tokens or 0 if is_answered and answer.reused_tokens is not None else 0
-    circumstances = _circumstances(job, entries, size, prefilled, seconds, server)
+    is_reported = size or any(isinstance(entry.result, Prefilled) for entry in entries if entry.is_own_prefill)
+    circumstances = _circumstances(job, entries, size, prefilled, seconds, server) if is_reported else None
     miss = explain(circumstances) if circumstances else None
     return JobView(
         conversation=job.conversation.id if job.conversation else None,
@@ -52,8 +54,20 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
         reply_tokens=answer.reply_tokens if is_answered else 0,
         prefill_seconds=seconds,
         miss=miss,
-        divergence=_excerpt(job) if miss else None,
+        divergence=(_excerpt(job) or job.before.open_excerpt) if miss and miss.cause is not Cause.PROXY else None,
+        rewind=server.caps.memory.name if server else None,
+        booked=job.bill.booked,
     )
+
+
+def open_miss(job: Job, view: JobView, server: Server | None) -> tuple[Miss, Excerpt | None] | None:
+    """Returns the miss that a request was expected to have when it was cancelled, for its next try to show."""
+    entries = [entry for attempt in job.attempts for entry in _entries(attempt)]
+    circumstances = _circumstances(job, entries, 0, view.prefilled_tokens, view.prefill_seconds, server)
+    if circumstances is None or (miss := explain(circumstances)) is None:
+        return None
+    unshown = miss if view.miss is None else replace(miss, tokens=0, seconds=0.0)
+    return unshown, _excerpt(job) or job.before.open_excerpt
 
 
 def describe_server(server: Server) -> ServerView:
@@ -72,7 +86,7 @@ def describe_server(server: Server) -> ServerView:
             server.info.ubatch,
             caps.why_no_snapshots or (None if caps.is_vetted else _UNTESTED),
         ),
-        advice=advice(caps, has_queued=server.has_been_crowded),
+        advice=advice(caps, has_queued=server.has_queued),
         slots=tuple(
             SlotView(slot.id, _state(slot), owner.id if (owner := server.occupant(slot)) else None, _tokens(slot))
             for slot in server.table.slots
@@ -117,19 +131,20 @@ def _divergence(job: Job) -> int | None:
 def _circumstances(
     job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float, server: Server | None
 ) -> Circumstances | None:
-    """Without the server's counts they go by what the first call that computes is expected to reuse."""
+    """Gathers what explains a miss. Without the answer's counts, it goes by the first call that computes."""
     computing = (e for e in entries if isinstance(e.step.call, Forward) or e.is_own_prefill)
     if job.goal is not Goal.SERVE or job.conversation is None or (first := next(computing, None)) is None:
         return None
     if not size and (job.tokens is None or first.slot is None or first.failure is Failure.REFUSED):
         return None
+    done = (each.result.reused_tokens for each in (first, *computing) if isinstance(each.result, Prefilled))
     restores = (entry for entry in entries if isinstance(entry.step.call, Restore))
     attempt, has_history = job.attempts[-1], job.prompt is not None and job.prompt.fingerprint.has_history
     return Circumstances(
         change=job.change,
         before=job.before,
         prompt_tokens=size or job.size_tokens,
-        reused_tokens=max(0, size - prefilled) if size else first.position,
+        reused_tokens=max(0, size - prefilled) if size else next(done, first.position),
         prefill_seconds=seconds,
         divergence=_divergence(job),
         kept_slot=attempt.own_slot is not None and attempt.reason in (Reason.WARM, Reason.SERVER, Reason.CLIENT),
@@ -137,10 +152,11 @@ def _circumstances(
         history_tokens=job.cut_points.last_reply if job.cut_points and has_history else 0,
         is_caching_off=job.request.refuses_cache or (server is not None and server.caps.ignores_cache),
         rewinds_anywhere=server is not None and server.caps.memory.name == "anywhere",
+        lost_by_proxy=job.bill.lost,
     )
 
 
-def _excerpt(job: Job) -> tuple[Tokens, Tokens, Tokens] | None:
+def _excerpt(job: Job) -> Excerpt | None:
     is_changed = job.change.kind is not ChangeKind.EXTENDED or job.change.may_drop_thoughts
     if not is_changed or (at := _divergence(job)) is None:
         return None

@@ -11,7 +11,7 @@ from policies.conversations.registry import Conversation, Conversations
 from policies.planning.forecasting import forecasts_after
 from policies.prompts.tokens import common_prefix
 from policies.scheduling import accounting
-from policies.scheduling.describing import describe_job
+from policies.scheduling.describing import describe_job, open_miss
 from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.server import Server
 from policies.views import Activity, Feature, Loss, LossKind, Role, Saved, Source, Verdict
@@ -55,6 +55,8 @@ class Endings:
                 job.prompt.source = job.prompt.tokens = job.prompt.cut_points = None
         job.counted_tokens = job.counted_tokens or None
         job.conversation.prompt_tokens, job.conversation.sent = job.size_tokens, job.prompt.fingerprint
+        job.conversation.was_shifted = job.size_tokens + answer.reply_tokens > server.info.context_tokens
+        server.has_queued |= answer.reply_tokens > 0 and not job.bill.came_alone and server.has_company(job)
         if job.request.hints.is_summary:
             _note_summary(job, answer, server)
         elif job.conversation.role is not Role.SIDE and not job.is_minor:
@@ -115,7 +117,8 @@ class Endings:
         if conversation is None or job.goal is not Goal.SERVE:
             return
         conversation.is_running, conversation.seen_at = False, now
-        conversation.open_miss = view.miss or conversation.open_miss if view.first_token_at is None else None
+        is_unpaid = view.first_token_at is None
+        conversation.open_miss = (open_miss(job, view, server) or conversation.open_miss) if is_unpaid else None
         if verdict is Verdict.DONE and (answer := job.attempts[-1].answer) is not None:
             conversation.turns += 1
             conversation.gave_nan, conversation.server = False, job.server

@@ -349,7 +349,7 @@ class Runner:
 
     def _report(self) -> None:
         server = self.server
-        for each in advice(server.caps, has_queued=server.has_been_crowded):
+        for each in advice(server.caps, has_queued=server.has_queued):
             if each.id not in self._advice:
                 self._advice.add(each.id)
                 level: Literal["info", "warning"] = "info" if each.id == "single-slot" else "warning"

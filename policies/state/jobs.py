@@ -81,6 +81,8 @@ class Bill:
     swapped_by: Move | None = None  # set if idle work has changed what lies in its slot
     was_held: bool = False
     has_switched: bool = False  # to another mode, which proves no guess wrong
+    booked: tuple[tuple[str, float], ...] = ()  # the seconds gained or lost, by move
+    lost: tuple[Move, int] | None = None  # the tokens that the server alone would have reused too, and what lost them
 
 
 @dataclass(slots=True, eq=False)

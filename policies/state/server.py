@@ -52,6 +52,7 @@ class Server:
         self.connected_at = now
         self.served_at = now  # when its last request ended
         self.crowded_at = -math.inf  # when it last had several requests that people wait for
+        self.has_queued = False  # a request that got a reply has found another there, and neither was a title
         self.is_parting = False
         self.poisoned: dict[Slot, int] = {}  # tokens with NaN, until they are cleaned
         self.faults = 0  # times that non-finite logits were confirmed
@@ -129,10 +130,6 @@ class Server:
     @property
     def has_foreign_work(self) -> bool:
         return self.foreign_at > -math.inf
-
-    @property
-    def has_been_crowded(self) -> bool:
-        return self.crowded_at > -math.inf
 
     @property
     def has_pool_to_itself(self) -> bool:

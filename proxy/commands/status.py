@@ -17,6 +17,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from proxy.commands import options
+from proxy.http.waits import Period
 from proxy.llama import sse
 from proxy.llama.client import Json, bearer
 
@@ -30,27 +31,36 @@ _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
     "--api-key", type=options.KEY, envvar="USHER_API_KEY", show_envvar=True, help="A key that the server takes."
 )
 @click.option("--last", type=click.IntRange(min=1), default=10, metavar="N", help="Requests and conversations to list.")
+@click.option(
+    "--period",
+    type=click.Choice([str(period) for period in Period]),
+    default=str(Period.WEEK),
+    help="Of the time gained and lost. A week and a month end today.",
+)
+@click.option("--conversation", type=click.IntRange(min=1), metavar="N", help="List this conversation's requests.")
 @click.option("--json", "as_json", is_flag=True, help="Print all of /usher/status.")
-def status(url: str, api_key: str | None, last: int, as_json: bool) -> None:
+def status(url: str, api_key: str | None, last: int, period: str, conversation: int | None, as_json: bool) -> None:
     """Show what a running proxy has saved you, and its slots and requests."""
-    state = asyncio.run(_fetch(url.removesuffix("/usher/status").removesuffix("/usher"), api_key))
+    query = {"period": period, "conversation": str(conversation or 0)}
+    state = asyncio.run(_fetch(url.removesuffix("/usher/status").removesuffix("/usher"), api_key, query))
     if as_json:
         click.echo(json.dumps(state, indent=2))  # unlike orjson, it escapes every control character
         return
     console = Console(markup=False, highlight=False, emoji=False)
     try:
-        parts = list(_describe(_printable(state), last))
+        parts = list(_describe(_printable(state), last, conversation))
     except (KeyError, TypeError, AttributeError):
         raise click.ClickException(f"cannot read the status of {url}. Is it another version? Try --json.") from None
     for part in parts:
         console.print(part)
 
 
-async def _fetch(url: str, api_key: str | None) -> Json:
+async def _fetch(url: str, api_key: str | None, query: dict[str, str]) -> Json:
     try:
         async with aiohttp.request(
             "GET",
             f"{url}/usher/status",
+            params=query,
             headers=bearer(api_key),
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S),
@@ -83,11 +93,12 @@ def _printable(value: Any) -> Any:
     return value
 
 
-def _describe(state: Json, last: int) -> Iterator[RenderableType]:
+def _describe(state: Json, last: int, conversation: int | None) -> Iterator[RenderableType]:
     requests = sorted(state["requests"], key=lambda request: (request["result"] is not None, -request["id"]))
     yield Text.assemble(("llama-usher ", "bold"), state["version"])
     if state["draining"]:
         yield Text("Stopping: it takes no new requests.", "yellow")
+    yield from _ledger(state["ledger"])
     yield _summary(requests, state)
     for upstream in state["upstreams"]:
         why = upstream["problem"] or upstream["why_relaying"]
@@ -95,35 +106,60 @@ def _describe(state: Json, last: int) -> Iterator[RenderableType]:
             upstream["state"] + (f": {why}" if why else ""),
             "green" if upstream["state"] == "ready" else "yellow",
         )
-        yield Text.assemble("\n", (upstream["url"], "bold"), "  ", health)
+        yield Text.assemble("\n", (upstream["name"], "bold"), "  ", health)
+        if upstream["needs_key"]:
+            yield Padding.indent("The proxy has no key for it yet. Give its own to --api-key to see its slots.", 2)
         for model in upstream["models"]:
             yield from (Padding.indent(part, 2) for part in _model(model))
     if state["conversations"]:
         yield ""
         yield _conversations(state["conversations"], last, state["now"])
-    yield Text("\nRecent requests" if requests else "\nNo requests yet.", "bold")
+    if conversation:
+        requests = [r for r in requests if r["conversation"] == conversation and not r["result"]] + state["history"]
+    yield Text(
+        "\nRecent requests" if requests else "\nNo requests yet. `usher launch opencode` starts an agent.", "bold"
+    )
+    names = {upstream["url"]: upstream["name"] for upstream in state["upstreams"] if len(state["upstreams"]) > 1}
     for request in requests[:last]:
-        yield _headline(request)
+        yield _headline(request, names.get(request["upstream"]))
         yield from (Padding.indent(line, 10) for line in _details(request))
 
 
+def _ledger(ledger: Json) -> Iterator[RenderableType]:
+    net_s, when = ledger["net_s"], ledger["in_words"]
+    if not ledger["features"]:
+        yield Text(f"Nothing has been gained or lost {when}.", "bold")
+        return
+    outcome = (
+        "No gain or loss to speak of"
+        if abs(net_s) < 1
+        else f"{_seconds(abs(net_s))} {'gained' if net_s > 0 else 'lost'}"
+    )
+    scope = "" if ledger["persistent"] else ", since the proxy started"
+    yield Text(
+        f"{outcome} {when}{scope}, against the server alone (an estimate)", "bold red" if net_s <= -1 else "bold"
+    )
+    table = Table("", *(Column(name, justify="right") for name in ("gained", "lost", "net")), box=None)
+    lines: list[Json] = [*ledger["features"], ledger | {"title": "In all"}]
+    for line in lines:
+        table.add_row(line["title"], *(_seconds(line[name]) for name in ("gained_s", "lost_s", "net_s")))
+    yield table
+    yield ""
+
+
 def _summary(requests: list[Json], state: Json) -> Table:
-    snapshots, saved = state["snapshots"], state["saved"]
+    snapshots = state["snapshots"]
     only_relays = all(upstream["why_relaying"] for upstream in state["upstreams"])
     reused = sum(request["reused_tokens"] for request in requests)
     prompted = sum(request["prompt_tokens"] for request in requests)
     misses = [miss for r in requests if (miss := r["miss"]) and miss["cause"] != "new-conversation"]
     lost_s, lost_tokens = (sum(miss[field] for miss in misses) for field in ("seconds", "tokens"))
     table = Table.grid(Column(style="dim"), Column(), padding=(0, 2))
-    since = time.strftime("%d %b %H:%M", time.localtime(saved["since"]))
-    gain = "nothing" if saved["is_nil"] else f"about {_seconds(saved['seconds'])} and {saved['tokens']:,} tokens"
-    table.add_row("Waiting spared", Text(f"{gain} since {since}, against the server alone", "bold"))
-    for source, part in saved["sources"].items():
-        if part["tokens"] or abs(part["seconds"]) >= 0.05:
-            table.add_row(f"  {source}", f"{part['seconds']:.1f} s, {part['tokens']:,} tokens")
     if (wait := state["wait"])["seconds"]:
         parts = (f"{name.replace('-', ' ')} {part / wait['seconds']:.0%}" for name, part in wait["parts"].items())
-        table.add_row("Still waited for", f"{_seconds(wait['seconds'])} in the last 7 days: {', '.join(parts)}")
+        table.add_row(
+            "Still waited for", f"{_seconds(wait['seconds'])} {state['ledger']['in_words']}: {', '.join(parts)}"
+        )
     if wait["is_worth_tuning"]:
         table.add_row(
             "", Text("No cache shortens replies and tool results. `usher tune` looks for faster flags.", "bold")
@@ -180,10 +216,10 @@ def _conversations(newest_first: list[Json], last: int, now: float) -> Tree:
     return root
 
 
-def _headline(request: Json) -> Text:
+def _headline(request: Json, server: str | None) -> Text:
     is_queued = request["spans"] and request["spans"][-1]["phase"] == "queue"
     result = request["result"] or ("queued" if is_queued else "running")
-    facts = [request["role"] or request["route"], *["resumed"] * request["resumed"]]
+    facts = [request["role"] or request["route"], *["resumed"] * request["resumed"], *filter(None, [server])]
     if request["reason"]:
         facts.append(f"slot {'unknown' if request['slot'] is None else request['slot']} ({request['reason']})")
     if request["prompt_tokens"]:
@@ -235,4 +271,6 @@ def format_size(count: int) -> str:
 
 
 def _seconds(value: float) -> str:
+    if value < 0:
+        return f"-{_seconds(-value)}"
     return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s" if value < 120 else f"{value / 60:.1f} min"

@@ -14,7 +14,7 @@ from yarl import URL
 
 from proxy import headers
 from proxy.errors import ClientGone, Code, ProxyError
-from proxy.http import bodies, dialects, merging, slot_routes, status, stream_routes
+from proxy.http import bodies, dialects, merging, slot_routes, status, stream_routes, waits
 from proxy.http.dialects.base import Dialect
 from proxy.http.downstream import Downstream
 from proxy.http.exchange import Exchange
@@ -23,7 +23,7 @@ from proxy.http.passthrough import pass_through
 from proxy.http.resumable import Recording, Recordings
 from proxy.http.server_headers import fleet_headers
 from proxy.http.server_metrics import ServerMetrics
-from proxy.http.waits import Period, remaining_wait
+from proxy.http.waits import Period
 from proxy.llama import sse
 from proxy.llama.client import Refused, Unreachable
 from proxy.storage.history import History
@@ -41,6 +41,7 @@ _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'
 _UNAUTHORIZED = {"error": {"message": "Invalid API Key", "type": "authentication_error", "code": 401}}
 _NOT_FOUND = {"error": {"message": "File Not Found", "type": "not_found_error", "code": 404}}
 _LOADING = {"error": {"message": "Loading model", "type": "unavailable_error", "code": 503}}
+_LOOK_S = 0.1
 _LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1", "localhost")
 # Any other path may hold a client's token.
 _USUAL_PATH = re.compile(r"(/(v1|api|openai|anthropic|chat|completions?|responses|messages|infill)?)+")
@@ -90,6 +91,11 @@ class App:
     def _is_ready(self) -> bool:
         return not self.is_draining and any(each.is_ready and not each.is_starting for each in self.fleet.upstreams)
 
+    async def wait_until_tested(self) -> None:
+        """Returns once a server is ready, and no test of a model is running."""
+        while not self._is_ready or any(each.is_testing_a_model for each in self.fleet.upstreams):
+            await asyncio.sleep(_LOOK_S)
+
     async def _ready(self, request: web.Request) -> web.Response:
         upstreams = self.fleet.upstreams
         if "tested" in request.query and any(each.is_testing_a_model for each in upstreams):
@@ -100,17 +106,26 @@ class App:
         return _json({"status": "not ready", "why": why}, 503)
 
     async def _status(self, request: web.Request) -> web.Response:
-        credentials = headers.credentials_of(request.headers)
-        if not await self.fleet.may_see_status(credentials):
-            # Only a server that is ready can say that a key is wrong.
-            unready = (status.state_of(each, self.fleet.driver) for each in self.fleet.upstreams if not each.is_ready)
-            return _json(_UNAUTHORIZED | {"unchecked": next(unready, None)}, 401)
+        credentials, query = headers.credentials_of(request.headers), request.query
         # A page whose name has been made to resolve to this machine still sends its own name as the host.
         host = re.sub(r":\d+$", "", request.host).strip("[]")
         is_local = host in _LOOPBACK and (not request.remote or request.remote in _LOOPBACK)
-        totals = await self._history.totals(*Period.WEEK.days(date.today()))
+        if not await self.fleet.may_see_status(credentials):
+            return _json(_UNAUTHORIZED | status.key_checks(self.fleet, shows_addresses=is_local), 401)
+        await self.fleet.offer_key(credentials)
+        try:
+            period, conversation = Period(query.get("period", Period.WEEK)), int(query.get("conversation", 0))
+        except ValueError:
+            why = f"period is one of {', '.join(Period)}, and conversation is a number"
+            return _json({"error": {"message": why, "type": "invalid_request_error", "code": 400}}, 400)
+        totals = await self._history.totals(*period.days(today := date.today()))
+        lasting = {
+            "ledger": waits.ledger(totals, period, today, is_persistent=self._history.is_persistent),
+            "wait": waits.remaining_wait(totals),
+            "history": await self._history.requests_of(conversation) if 0 < conversation < 2**63 else [],
+        }
         shown = status.status(self.fleet, headers.key_digest(credentials), shows_folder=is_local)
-        return _json(shown | {"draining": self.is_draining, "wait": remaining_wait(totals)})
+        return _json(shown | lasting | {"draining": self.is_draining})
 
     async def _to_page(self, _: web.Request) -> web.Response:
         return web.Response(status=308, headers={"Location": "usher/"})
@@ -175,7 +190,7 @@ class App:
             if dialect is not None:
                 self.fleet.driver.journal.finish(trace, trace.result or "client_left")
                 trace.report()
-                self._history.add(trace)
+                self._history.add(trace, status.lasting_record(trace))
 
     def _note_wrong_url(self, request: web.Request) -> None:
         """A client whose base URL is wrong would otherwise leave no trace."""
@@ -209,6 +224,7 @@ class App:
                     raise Refused(401, orjson.dumps(_UNAUTHORIZED), {"Content-Type": "application/json"}) from None
                 raise
             incoming = Incoming(request, dialect, body, fields, share, downstream)
+            trace.is_streamed = incoming.is_stream
             if isinstance(downstream, Recording):
                 await self._record(incoming, downstream)
             await bodies.aside(body, incoming.read_prompt)

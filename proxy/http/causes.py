@@ -1,6 +1,6 @@
 """What each cause of a cache miss means, and what cures it."""
 
-from policies.views import Cause
+from policies.views import Cause, Miss
 
 _TEXTS = {
     Cause.NEW_CONVERSATION: (
@@ -37,11 +37,11 @@ _TEXTS = {
     ),
     Cause.NO_CHECKPOINT: (
         "The slot held the conversation, but this model can go back only to a checkpoint, and none was near.",
-        "Raise the server's --ctx-checkpoints, or update llama.cpp.",
+        "None is needed once. If it recurs in a long conversation, raise the server's --ctx-checkpoints.",
     ),
     Cause.RESTORE_FAILED: (
-        "A snapshot was missing or damaged, or the server did not reuse it.",
-        "Check the disk. `usher doctor` tells whether restores work.",
+        "The server could not load a snapshot, or did not reuse it.",
+        "None is needed once. If it recurs, the proxy stops restoring, and `usher doctor` tells whether restores work.",
     ),
     Cause.SERVER_RESTARTED: (
         "The server restarted or slept, and no snapshot held the latest turns.",
@@ -55,13 +55,27 @@ _TEXTS = {
         "Prompt caching is turned off, so the server computes every prompt whole.",
         'Take --no-cache-prompt off the server\'s command, or "cache_prompt": false out of the request.',
     ),
+    Cause.CONTEXT_SHIFTED: (
+        "The last reply ran past the end of the context, so the server dropped earlier tokens to make room.",
+        "Raise the server's --ctx-size, or tell the agent the real size so that it compacts in time.",
+    ),
+    Cause.PROXY: (
+        "The server alone would have reused these tokens. The proxy lost them by this move: {move}.",
+        "None is needed. The ledger counts the loss, and stops a move that keeps losing.",
+    ),
 }
 _KEEP_THOUGHTS = "Add --reasoning-preserve to the server's command: this template can keep thoughts."
+_CHECKPOINT_CURES = {  # by how far the server can go back
+    "never": "This server keeps no checkpoints. Take --ctx-checkpoints 0 off its command.",
+    "to-marks": "Update llama.cpp: this build makes checkpoints only at user messages.",
+}
 
 
-def advice_on(cause: Cause, *, can_keep_thoughts: bool) -> dict[str, str]:
-    explanation, cure = _TEXTS[cause]
-    return {
-        "explanation": explanation,
-        "cure": _KEEP_THOUGHTS if cause is Cause.THOUGHTS_DROPPED and can_keep_thoughts else cure,
-    }
+def advice_on(miss: Miss, *, can_keep_thoughts: bool, rewind: str | None) -> dict[str, str]:
+    """Returns a miss's explanation, and the cure that fits this server."""
+    explanation, cure = _TEXTS[miss.cause]
+    if miss.cause is Cause.THOUGHTS_DROPPED and can_keep_thoughts:
+        cure = _KEEP_THOUGHTS
+    elif miss.cause is Cause.NO_CHECKPOINT:
+        cure = _CHECKPOINT_CURES.get(rewind or "", cure)
+    return {"explanation": explanation.format(move=miss.move), "cure": cure}

@@ -63,14 +63,19 @@ def status(fleet: Fleet, viewer: str, *, shows_folder: bool) -> Json:
     driver, totals = fleet.driver, fleet.driver.totals(clock.now())
     shows_text = fleet.settings.show_prompt_text
     driver.refresh_traces()
-    traces = [*driver.journal.finished, *itertools.islice(driver.journal.running.values(), _SHOWN)]
+    traces = [
+        *driver.journal.requests,
+        *driver.journal.chores,
+        *itertools.islice(driver.journal.running.values(), _SHOWN),
+    ]
     for trace in driver.journal.running.values():
         driver.journal.note_speaker(trace)
     return {
         "version": _VERSION,
         "now": clock.now(),
         "saved": _saved(totals.saved),
-        "upstreams": [_upstream(upstream, driver) for upstream in fleet.upstreams],
+        "upstreams": [_upstream(each, driver) | {"name": name_of(each, fleet)} for each in fleet.upstreams],
+        "prefix": fleet.settings.front.prefix,
         "snapshots": {
             "count": totals.snapshots,
             "bytes": totals.snapshot_bytes,
@@ -84,6 +89,33 @@ def status(fleet: Fleet, viewer: str, *, shows_folder: bool) -> Json:
         "requests": [_trace(trace, viewer, shows_text) for trace in traces if trace.route != "chore"],
         "chores": [_trace(trace, viewer, shows_text) for trace in traces if trace.route == "chore" and trace.job.spans],
     }
+
+
+def name_of(upstream: Upstream, fleet: Fleet) -> str:
+    """Returns what people call a server. One that the proxy has started has no address that they could use."""
+    return "llama-server" if fleet.settings.server is not None else upstream.url.removeprefix("http://")
+
+
+def key_checks(fleet: Fleet, *, shows_addresses: bool) -> Json:
+    """Tells someone without a good key which servers have refused it. Only a server that is ready can do that."""
+    servers = [
+        {
+            "name": name_of(each, fleet) if shows_addresses else f"server {number}",
+            "unchecked": None if each.is_ready else state_of(each, fleet.driver),
+        }
+        for number, each in enumerate(fleet.upstreams, 1)
+        if each.may_need_key or not each.is_ready
+    ]
+    is_refused = any(server["unchecked"] is None for server in servers)
+    return {"unchecked": None if is_refused else servers[0]["unchecked"], "servers": servers}
+
+
+def lasting_record(trace: Trace) -> Json:
+    """Returns what the history keeps of a request: the fields that any client may see."""
+    shown: Json = trace.summary() | {"started_at": trace.started_at, "spans": trace.job.spans, "error": None}
+    if (miss := trace.job.miss) is not None:
+        shown["miss"] |= advice_on(miss, can_keep_thoughts=trace.can_keep_thoughts, rewind=trace.job.rewind)
+    return shown
 
 
 def state_of(upstream: Upstream, driver: Driver) -> str:
@@ -147,6 +179,7 @@ def _upstream(upstream: Upstream, driver: Driver) -> Json:
         "state": state_of(upstream, driver),
         "problem": refusal and str(refusal),
         "why_relaying": upstream.only_relays,
+        "needs_key": not upstream.access.is_usable,
         "models": models,
     }
 
@@ -163,9 +196,7 @@ def _trace(trace: Trace, viewer: str, shows_text: bool) -> Json:
     error = trace.error[:_ERROR_CHARS] if trace.error and is_own else None
     if error and not shows_text and trace.result == "upstream_error" and trace.route != "other":
         error = _without_quotes(error)
-    shown: Json = trace.summary() | {"started_at": trace.started_at, "spans": trace.job.spans, "error": error}
-    if miss is not None:
-        shown["miss"] |= advice_on(miss.cause, can_keep_thoughts=trace.can_keep_thoughts)
-        if trace.divergence_text is not None and is_own:
-            shown["miss"]["text"] = trace.divergence_text
+    shown: Json = lasting_record(trace) | {"error": error}
+    if miss is not None and trace.divergence_text is not None and is_own:
+        shown["miss"]["text"] = trace.divergence_text
     return shown

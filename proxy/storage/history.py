@@ -18,7 +18,7 @@ from proxy.telemetry.logs import log, warn_once
 from proxy.telemetry.trace import Trace
 
 FILE_NAME = "usher-history.sqlite"
-_KEPT_REQUESTS = 10_000
+_KEPT_REQUESTS, _SHOWN_REQUESTS = 10_000, 300
 _BUSY_S = 2.0
 _TABLES = """
 PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
@@ -47,13 +47,13 @@ class History:
     def is_persistent(self) -> bool:
         return self._path is not None
 
-    def add(self, trace: Trace) -> None:
-        """Stores a request that has ended, without waiting for the disk."""
+    def add(self, trace: Trace, record: Json) -> None:
+        """Stores a request that has ended, without waiting for the disk. `record` must hold no prompt text."""
         job, day = trace.job, date.fromtimestamp(trace.started_at).isoformat()
         counts = job.prompt_tokens, job.prefilled_tokens, job.reply_tokens
-        record = orjson.dumps(trace.summary() | {"started_at": trace.started_at})
+        row = self._run, job.conversation, trace.model_name, *counts, orjson.dumps(record)
         amounts = [(day, kind, name, seconds) for kind, name, seconds in trace.seconds_by_kind() if seconds]
-        self._disk.submit(self._write, (self._run, job.conversation, trace.model_name, *counts, record), amounts)
+        self._disk.submit(self._write, row, amounts)
 
     async def totals(self, first: date, last: date) -> Totals:
         """Adds up the seconds of the days from `first` through `last`."""
@@ -63,10 +63,10 @@ class History:
             totals[kind][name] = seconds
         return totals
 
-    async def requests_of(self, conversation: int, limit: int) -> list[Json]:
-        """Returns the latest records of one of this run's conversations, as `Trace.summary` gave them."""
+    async def requests_of(self, conversation: int) -> list[Json]:
+        """Returns the latest records of one of this run's conversations."""
         query = "SELECT record FROM requests WHERE run = ? AND conversation = ? ORDER BY id DESC LIMIT ?"
-        return [orjson.loads(record) for (record,) in await self._read(query, self._run, conversation, limit)]
+        return [orjson.loads(record) for (record,) in await self._read(query, self._run, conversation, _SHOWN_REQUESTS)]
 
     async def close(self) -> None:
         await asyncio.wrap_future(self._disk.submit(lambda: self._opening.result().close()))

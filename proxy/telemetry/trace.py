@@ -1,6 +1,7 @@
 """The record of one request or background job, which the log, the metrics and the status page all read."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -13,7 +14,7 @@ from proxy import clock
 from proxy.telemetry import metrics
 from proxy.telemetry.logs import log
 
-WAITED = "waited"
+WAITED, GAINED, LOST = "waited", "gained", "lost"
 _ids = itertools.count(1)
 
 
@@ -41,6 +42,7 @@ class Trace:
     result: str | None = None
     reply_id: str | None = None  # the server's name for a streamed chat reply, by which a client can control it
     job: JobView = field(default_factory=JobView)  # as the engine last showed it
+    is_streamed: bool | None = None
     is_relayed: bool = False  # so `job` is measured, and not the engine's
     can_keep_thoughts: bool = False  # its chat template
     merged_system_messages: int = 0  # because its template refused them
@@ -62,7 +64,10 @@ class Trace:
         job, miss = self.job, self.job.miss
         generating = (span for span in job.spans if span.phase is Activity.GENERATE)
         yield WAITED, WaitPart.REPLIES, sum((span.end or span.start) - span.start for span in generating)
-        yield WAITED, WaitPart.TOOL_RESULTS, max(0.0, job.prefill_seconds - (miss.seconds if miss else 0))
+        if job.prompt_tokens:  # the miss of a cancelled request is counted with its next try
+            yield WAITED, WaitPart.TOOL_RESULTS, max(0.0, job.prefill_seconds - (miss.seconds if miss else 0))
+        for name, seconds in job.booked:
+            yield GAINED if seconds > 0 else LOST, name, abs(seconds)
         if miss is not None:
             is_first = miss.cause is Cause.NEW_CONVERSATION
             yield WAITED, WaitPart.FIRST_PROMPTS if is_first else WaitPart.AVOIDABLE, miss.seconds
@@ -76,6 +81,7 @@ class Trace:
             "status": self.status,
             "result": self.result,
             "client": self.client,
+            "streamed": self.is_streamed,
             "conversation": job.conversation,
             "role": job.role,
             "upstream": self.upstream,
@@ -134,9 +140,9 @@ class Journal:
     """The traces in progress, and the latest finished ones."""
 
     def __init__(self, length: int = 300) -> None:
-        self._length = length
         self.running: dict[int, Trace] = {}
-        self.finished: list[Trace] = []
+        # Background work has a list of its own, so that a long pause does not push out the requests.
+        self.requests, self.chores = deque[Trace](maxlen=length), deque[Trace](maxlen=length)
         self.speakers = FIFOCache[int, Speaker](length)  # by conversation
 
     def start(self, route: str) -> Trace:
@@ -146,8 +152,7 @@ class Journal:
 
     def finish(self, trace: Trace, result: str) -> None:
         trace.ended_at, trace.result = clock.now(), result
-        self.finished.append(self.running.pop(trace.id))
-        del self.finished[: -self._length]
+        (self.chores if trace.route == "chore" else self.requests).append(self.running.pop(trace.id))
         self.note_speaker(trace)
 
     def note_speaker(self, trace: Trace) -> None:

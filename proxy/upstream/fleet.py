@@ -157,6 +157,13 @@ class Fleet:
                 return True
         return not guarded
 
+    async def offer_key(self, credentials: Mapping[str, str]) -> None:
+        """Tries a key on the servers for which the proxy has none yet, so that the status can show their slots too."""
+        for upstream in self.upstreams:
+            if credentials and not upstream.access.is_usable:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._refusal(upstream, "", credentials), ANSWER_S / 2)
+
     async def refusal_of(self, credentials: Mapping[str, str]) -> Refused | None:
         """Returns a server's 401 if every server refuses the key. Any doubt is left to the request itself."""
         if any(

@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 from policies.flags.recommended import Flags, as_words
 from proxy import system
@@ -14,6 +12,7 @@ from proxy.llama.secret_path import VARIABLE, SecretPath
 from proxy.llama.server_command import PrivateAddress, ServerCommand
 from proxy.llama.wrappers import find_server, is_wrapper
 from proxy.telemetry.logs import log
+from proxy.upstream.server_output import ServerOutput
 
 _STOP_S = 5.0
 _RESTART_DELAY_S = 1.0
@@ -37,7 +36,7 @@ class ManagedServer:
         self._logging: asyncio.Task[None] | None = None
         self._slot_dir_name = command.spelling_of(slot_dir) if slot_dir else None
         self._added = self._flags_to_add()
-        self.secret = self._new_secret()
+        self.secret, self.output = self._new_secret(), ServerOutput(command.words)
         self.is_settled = asyncio.Event()  # its flags are final, and it has loaded its model
 
     async def run(self, llama: Llama, on_death: Callable[[str], None]) -> None:
@@ -52,6 +51,7 @@ class ManagedServer:
                 on_death(f"it ended with status {status}")
                 await self._stop()
                 if not self.is_settled.is_set():
+                    self.output.show_held()
                     raise ServerFailed(
                         f"{self.command.words[0]} ended with status {status} before it was ready{self._hint(status)}"
                     )
@@ -90,9 +90,6 @@ class ManagedServer:
         log.info("starting server", added_flags=" ".join(added), ubatch=self.command.settings.ubatch)
         if not self.command.offered_flags:
             log.warning("no cache flags are added", why="the command does not list its flags when given --help")
-        output: dict[str, Any] = (
-            {} if sys.stderr.isatty() else {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
-        )
         program, *words = self.command.without_address(keeps_prefix=not self.secret.text)
         hidden = {VARIABLE: self.secret.text + self._prefix} if self.secret.text else {}
         try:
@@ -104,12 +101,12 @@ class ManagedServer:
                 env=self._address.environment() | hidden,
                 limit=_LONGEST_LINE_BYTES,
                 **system.OWN_GROUP,
-                **output,
+                **self.output.pipes,
             )
         except OSError as error:
             raise ServerFailed(f"cannot run {self.command.words[0]}: {error.strerror}") from None
         self._group = system.ProcessGroup(self._process.pid)
-        self._logging = asyncio.create_task(_log_lines(self._process.stdout))
+        self._logging = asyncio.create_task(self.output.follow(self._process))
         return self._process
 
     async def _needs_other_flags(self, process: asyncio.subprocess.Process, llama: Llama) -> bool:
@@ -183,11 +180,3 @@ async def _exit_of(process: asyncio.subprocess.Process) -> int:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), _RESTART_DELAY_S)
     return process.returncode
-
-
-async def _log_lines(output: asyncio.StreamReader | None) -> None:
-    """Each as a JSON line, so that the whole log can be parsed."""
-    while output is not None and not output.at_eof():
-        with contextlib.suppress(ValueError):  # an endless line
-            if text := (await output.readline()).decode(errors="replace").rstrip():
-                log.info("server output", msg=text)

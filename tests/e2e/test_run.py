@@ -364,7 +364,7 @@ def test_the_commands_own_folder_wins_and_is_cleared_even_without_its_index(rig)
     assert kept and listed.stdout.splitlines()[-1].startswith(f"{len(kept)} snapshot")
     (rig.slot_dir / "usher-index.sqlite").write_text("not a database" * 100)
     subprocess.run([USHER, "snapshots", "clear", "--slot-dir", rig.slot_dir], check=True)
-    assert list(rig.slot_dir.iterdir()) == []
+    assert [path.name for path in rig.slot_dir.iterdir()] == ["usher-history.sqlite"]
 
 
 def test_a_key_file_that_no_header_can_match_gets_a_warning(rig):

@@ -11,6 +11,22 @@ from tests.rig.models import model_path
 from tests.rig.talk import Stream, talk
 
 pytestmark = pytest.mark.extended
+# The lowest contrast of any text against the backgrounds below it, with that text. A canvas blends the colours.
+LOWEST_CONTRAST = """() => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (const colour of colours) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((v) => v / 255)
+      .map((v) => (v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const below = (node) => (node ? [...below(node.parentElement), getComputedStyle(node).backgroundColor] : []);
+  const hasText = (node) => node.checkVisibility() && [...node.childNodes].some((each) => each.data?.trim());
+  return [...document.querySelectorAll("body *")].filter(hasText).map((node) => {
+    const ratio = luminance([...below(node), getComputedStyle(node).color]) / luminance(below(node));
+    return [Math.max(ratio, 1 / ratio), node.outerHTML.slice(0, 200)];
+  }).sort((a, b) => a[0] - b[0])[0];
+}"""
 
 
 def ids(locator, attribute="data-id"):
@@ -26,7 +42,6 @@ def test_agent_traffic_is_drawn(rig, page, tmp_path):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(f"{proxy.url}/usher")
-    expect(page.locator("#requests")).to_contain_text(f"usher connect opencode --url {proxy.url}.")
     expect(page.locator(".lane.slot")).to_have_count(4)
 
     play_swarm(proxy)
@@ -53,10 +68,17 @@ def test_agent_traffic_is_drawn(rig, page, tmp_path):
     for each in sub_agents:
         expect(page.locator(f"li[data-id='{each['parent']}'] li[data-id='{each['id']}']")).to_be_visible()
 
-    expect(page.locator("#saved")).to_contain_text(f"{status['saved']['tokens']:,} tokens since")
+    expect(page.locator("#ledger")).to_contain_text(re.compile("in the last 7 days.*Restoring snapshots"))
+    expect(page.locator("#tiles")).to_contain_text(f"Over the last {len(requests)} requests")
     newest = page.locator("#requests tbody").first
     for text in ("system-prompt-changed", requests[-1]["reason"], " → ".join(requests[-1]["steps"])):
         expect(newest).to_contain_text(text)
+
+    page.locator("body").focus()
+    presses = 0
+    while page.evaluate("document.activeElement.id") != "trouble":
+        page.keyboard.press("Tab")
+        assert (presses := presses + 1) <= 8
 
     backgrounds = set()
     for name, scheme, width in (("narrow", "light", 360), ("dark", "dark", 1280), ("light", "light", 1280)):
@@ -64,6 +86,7 @@ def test_agent_traffic_is_drawn(rig, page, tmp_path):
         page.set_viewport_size({"width": width, "height": 900})
         page.screenshot(path=tmp_path / f"{name}.png", full_page=True)
         assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.evaluate(LOWEST_CONTRAST)[0] >= 4.5, page.evaluate(LOWEST_CONTRAST)
         backgrounds.add(style(page.locator("body"), "backgroundColor"))
     assert len(backgrounds) == 2
 
@@ -82,7 +105,7 @@ def test_agent_traffic_is_drawn(rig, page, tmp_path):
     page.locator(f".generate[data-request='{min(own)}']").dispatch_event("click")
     assert ids(page.locator("#picked tbody")) == {min(own)}
 
-    assert {url.removeprefix(proxy.url) for url in fetched} == {
+    assert {url.removeprefix(proxy.url).partition("?")[0] for url in fetched} == {
         "/usher",
         *(f"/usher/{name}" for name in ("", "page.css", "page.js", "status")),
     }
@@ -130,7 +153,7 @@ def test_several_models_and_what_is_down(rig, page, tmp_path):
     absent = f"http://127.0.0.1:{free_port()}"
     proxy = rig.proxy(router, "--upstream", absent)
     page.goto(f"{proxy.url}/usher/")
-    expect(page.locator("#health")).to_have_text("1 of 2 upstreams not ready")
+    expect(page.locator("#health")).to_have_text(f"Not ready: {absent.removeprefix('http://')}")
     expect(page.locator("#timeline .problem")).to_contain_text(f"cannot reach llama-server ({absent}")
 
     try:
@@ -142,6 +165,7 @@ def test_several_models_and_what_is_down(rig, page, tmp_path):
             )
             expect(dense.locator(".state.busy")).to_have_count(1)
         expect(page.locator("#requests .tag.bad")).to_have_text("client_left · 200")
+        expect(page.locator("#requests [data-label=Slot]")).to_contain_text([f"127.0.0.1:{router.port}"] * 2)
         for server in (dense, swa):
             expect(server.locator(".lane.slot")).to_have_count(2)
             assert len(ids(server.locator(".bar.generate"), "data-request")) == 1

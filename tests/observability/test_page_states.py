@@ -2,11 +2,18 @@
 
 import re
 import signal
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import date, timedelta
 
 import pytest
 from playwright.sync_api import expect
 
+from proxy.addresses import free_port
+from proxy.storage.history import FILE_NAME
+from tests.observability.traffic import lose_time
+from tests.rig.processes import READY, USHER, Proxy
 from tests.rig.talk import CHAT, Stream, Talk, eventually, talk, words
 
 pytestmark = pytest.mark.extended
@@ -37,23 +44,29 @@ def test_a_plain_chat_shows_no_gain_and_who_is_talking(rig, show):
         chat.send(proxy)
         chat.say("Go on")
     page = show(proxy)
-    expect(page.locator("#saved")).to_contain_text("No waiting spared")
+    expect(page.locator("#ledger")).to_contain_text("No gain or loss to speak of in the last 7 days")
     expect(page.locator("#conversations")).to_contain_text(re.compile(r"main · opencodeMend the parser4 turns.* s ago"))
 
 
-def test_a_cause_shows_during_the_prefill_and_outlasts_a_cancel_and_an_eviction(rig, show):
-    server, proxy = rig.pair("dense", "-np", "1", "--cache-ram", "0", proxy_flags=["--without", "snapshots"])
+def test_a_cancelled_miss_shows_with_its_next_try_and_a_cause_outlasts_an_eviction(rig, show):
+    options = ["--without", "snapshots", "--show-prompt-text"]
+    server, proxy = rig.pair("dense", "-np", "1", "--cache-ram", "0", proxy_flags=options)
     agent, page = talk("agent", 300, session="s").say(words(5000, "file")), show(proxy)
     agent.send(proxy)
     agent.system += " Today is Friday."
     with Stream(proxy, agent):
-        expect(newest(page)).to_contain_text(re.compile("prefill.*system-prompt-changed.*Cure: Look for a time"))
+        expect(newest(page).locator(".state.busy")).to_have_text("prefill")
+        expect(newest(page).locator(".miss")).to_have_count(0)
     eventually(server.is_idle)
     agent.send(proxy)
     expect(page.locator("#requests tbody")).to_have_count(3)
-    cancelled = page.locator("#requests tbody").nth(1)
-    expect(cancelled).to_contain_text(re.compile(r"client_left.*system-prompt-changed.* s, from token 30\d"))
-    expect(page.locator("#saved")).to_contain_text("No waiting spared")
+    expect(newest(page)).to_contain_text(
+        re.compile(r"system-prompt-changed 5,0\d\d tokens.*from token 30\d.*Cure: Look")
+    )
+    expect(newest(page).locator("ins")).to_contain_text("Today is Friday")
+    cancelled, again = proxy.status()["requests"][1:]
+    assert cancelled["miss"] is None and again["miss"]["seconds"] >= 0.9 * (cancelled["prefill_s"] + again["prefill_s"])
+    expect(page.locator("#ledger")).to_contain_text("No gain or loss to speak of")
 
     Talk("other").say("hi").send(proxy)
     agent.system += " Or Saturday."
@@ -94,7 +107,7 @@ def test_a_conversation_is_resumed_after_a_restart(rig, show):
     page = show(proxy)
     expect(newest(page)).to_contain_text("resumed")
     expect(newest(page)).not_to_contain_text("new-conversation")
-    expect(page.locator("#saved")).to_contain_text(re.compile("of waiting spared.*Restarts"))
+    expect(page.locator("#ledger")).to_contain_text(re.compile(r"\d s gained in the last 7 days.*Restoring snapshots"))
 
 
 def test_a_server_with_a_key_that_hangs_and_restarts(rig, show):
@@ -176,3 +189,72 @@ def test_focus_stays_put_and_bars_take_it(rig, show):
         expect(target).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.locator("#picked .chip")).to_have_text(f"#{first}")
+    page.keyboard.press("ArrowRight")
+    expect(target).not_to_be_focused()
+    expect(page.locator(".bar:focus")).to_have_attribute("tabindex", "0")
+
+
+def test_the_empty_page_leads_with_how_to_connect_and_hides_the_private_port(rig, show):
+    proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *rig.server_command("tiny-dense"))
+    page = show(proxy)
+    expect(page.locator("main > :visible").first).to_contain_text(f"usher launch opencode --url {proxy.url},")
+    expect(page.locator(".lane.slot")).to_have_count(4)
+    expect(page.locator("main")).not_to_contain_text(proxy.status()["upstreams"][0]["url"].rpartition(":")[2])
+    expect(page.locator("#ledger")).to_contain_text("Nothing on record")
+
+
+def test_the_hint_has_the_prefix_that_clients_need(rig, show):
+    port = free_port()
+    command = [USHER, "run", "--slot-dir", rig.slot_dir, *rig.server_command("tiny-dense", "--api-prefix", "/llm")]
+    proxy = rig.run(Proxy([*map(str, command), "--port", str(port)], port, rig.folder / "proxy.log", READY))
+    expect(show(proxy).locator("#welcome")).to_contain_text(f"--url {proxy.url}/llm,")
+
+
+def test_a_loss_shows_as_a_loss_and_can_be_looked_up_a_week_and_a_restart_later(rig, show):
+    proxy = lose_time(rig)
+    page = show(proxy)
+    expect(page.locator("#ledger .figure.bad")).to_contain_text("s lost in the last 7 days")
+    expect(page.locator("#ledger .resting")).to_contain_text(re.compile("Work ahead has stepped back.*dense.*because"))
+    expect(page.locator("#requests")).to_contain_text("The proxy lost them by this move: work-ahead")
+    headline = page.locator("#ledger .figure").inner_text()
+    proxy.stop()
+    with closing(sqlite3.connect(rig.slot_dir / FILE_NAME)) as database, database:
+        database.execute("UPDATE days SET day = ?", [str(date.today() - timedelta(7))])
+    proxy.start()
+    expect(page.locator("#ledger")).to_contain_text("Nothing on record in the last 7 days")
+    page.get_by_label("Period").select_option("last-week")
+    expect(page.locator("#ledger .figure")).to_have_text(headline.replace("in the last 7 days", "last week"))
+
+
+def test_a_conversation_beyond_the_recent_requests_can_be_opened(rig, show):
+    _, proxy = rig.pair("tiny-dense", "-np", "1")
+    old = talk("old", 20, session="old").send(proxy).conversation
+    for _ in range(300):
+        talk("new", 5, session="new").send(proxy, max_tokens=1)
+    page = show(proxy)
+    expect(page.locator("#tiles")).to_contain_text("Over the last 300 requests")
+    page.locator(f"[data-conversation='{old}']").click()
+    expect(page.locator("#requests .chip")).to_have_text([f"#{old}"])
+
+
+def test_a_reply_that_is_not_streamed_is_not_called_a_prefill(rig, show):
+    server, proxy = rig.pair("dense", "-np", "1")
+    page = show(proxy)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(proxy.post, CHAT, talk("whole", 10).body(max_tokens=20000, ignore_eos=True))
+        expect(newest(page).locator(".state.busy")).to_have_text("prefill or reply")
+        server.kill()
+
+
+def test_two_servers_with_keys_both_show_their_slots_and_a_wrong_key_gets_the_form(rig, show):
+    first, second = (rig.server("tiny-dense", "-np", "1", "--api-key", "right") for _ in range(2))
+    proxy = rig.proxy(first, "--upstream", second.url, health="/usher/health")
+    page = show(proxy, "right")
+    expect(page.locator(".server h3")).to_contain_text([f"127.0.0.1:{each.port}" for each in (first, second)])
+    second.kill()
+    expect(page.locator("#timeline .problem b")).to_contain_text(f"127.0.0.1:{second.port}")
+    page.get_by_role("button", name="Forget key").click()
+    show(proxy, "mistyped")
+    refusal = f"not accepted by 127.0.0.1:{first.port}. 127.0.0.1:{second.port} is down"
+    expect(page.locator("#unlock")).to_contain_text(refusal)
+    expect(page.get_by_label("API key")).to_be_visible()

@@ -22,14 +22,14 @@ def request(day=DAY, model="a.gguf", reply_s=6.0, miss=None, **job):
 
 async def test_a_later_run_finds_the_totals_and_the_counts_but_no_text(tmp_path):
     first = History(tmp_path)
-    first.add(request(miss=Miss(Cause.EVICTED, None, 0, 60, 2.0)))
-    first.add(request(model="b.gguf", miss=Miss(Cause.NEW_CONVERSATION, None, 0, 100, 3.0)))
-    first.add(request(date(2026, 3, 8), prompt_tokens=0))  # it was refused
+    first.add(request(miss=Miss(Cause.EVICTED, None, 0, 60, 2.0)), {})
+    first.add(request(model="b.gguf", miss=Miss(Cause.NEW_CONVERSATION, None, 0, 100, 3.0)), {})
+    first.add(request(date(2026, 3, 8), prompt_tokens=0), {})  # it was refused
     await first.close()
     later = History(tmp_path)
     parts = remaining_wait(await later.totals(*Period.TODAY.days(DAY)))["parts"]
     assert parts == {"replies": 12, "tool-results": 1, "first-prompts": 3, "avoidable-prefill": 2}
-    assert remaining_wait(await later.totals(*Period.LAST_WEEK.days(DAY)))["seconds"] == 9
+    assert remaining_wait(await later.totals(*Period.LAST_WEEK.days(DAY)))["seconds"] == 6
     await later.close()
     assert recorded_counts(tmp_path, ["a.gguf", "a"], 10) == [(900, 100, 50)]
     assert b"secret" not in (tmp_path / FILE_NAME).read_bytes()
@@ -39,7 +39,7 @@ async def test_a_later_run_finds_the_totals_and_the_counts_but_no_text(tmp_path)
 @pytest.mark.parametrize(("reply_s", "missed_s", "expected"), [(700, 100, True), (700, 500, False), (60, 0, False)])
 async def test_tuning_is_suggested_where_replies_and_tool_results_are_most_of_a_long_wait(reply_s, missed_s, expected):
     kept = History(None)
-    kept.add(request(reply_s=reply_s, prefill_seconds=missed_s, miss=Miss(Cause.EVICTED, None, 0, 1, missed_s)))
+    kept.add(request(reply_s=reply_s, prefill_seconds=missed_s, miss=Miss(Cause.EVICTED, None, 0, 1, missed_s)), {})
     assert remaining_wait(await kept.totals(DAY, DAY))["is_worth_tuning"] is expected
 
 
@@ -47,7 +47,7 @@ async def test_old_requests_go_and_their_totals_stay(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "_KEPT_REQUESTS", 3)
     kept = History(tmp_path)
     for number in range(5):
-        kept.add(request(reply_tokens=number))
+        kept.add(request(reply_tokens=number), {})
     assert remaining_wait(await kept.totals(DAY, DAY))["parts"]["replies"] == 30
     assert [reply for *_, reply in recorded_counts(tmp_path, ["a.gguf"], 10)] == [4, 3, 2]
 
@@ -55,6 +55,6 @@ async def test_old_requests_go_and_their_totals_stay(tmp_path, monkeypatch):
 async def test_a_file_that_is_no_history_is_left_alone(tmp_path):
     (tmp_path / FILE_NAME).write_text("not a database" * 100)
     kept = History(tmp_path)
-    kept.add(request())
+    kept.add(request(), {})
     assert remaining_wait(await kept.totals(DAY, DAY))["seconds"] == 9 and not kept.is_persistent
     assert (tmp_path / FILE_NAME).read_text() == "not a database" * 100

@@ -57,11 +57,12 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
             await asyncio.wait(contacts, timeout=_FIRST_CONTACT_S)
         else:
             app.fleet.upstreams[0].manage(managed.restart, managed.is_settled)
-        await _listen(app, stack)
+        addresses = await _listen(app, stack)
         if managed is not None:
             llama = Llama(session, managed.url, bearer(settings.upstream_api_key), secret=secret)
             tasks.append(asyncio.create_task(managed.run(llama, app.fleet.upstreams[0].note_death)))
         watchers = [asyncio.create_task(upstream.watch()) for upstream in app.fleet.upstreams]
+        stack.callback(asyncio.create_task(_announce(app, addresses, managed)).cancel)
         tasks += [*watchers, asyncio.create_task(store.watch(driver.tell))]
         for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             ended.result()
@@ -73,7 +74,17 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
             upstream.close(Loss(LossKind.SHUTDOWN, "the proxy is shutting down"))
 
 
-async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
+async def _announce(app: App, addresses: list[str], managed: ManagedServer | None) -> None:
+    """Ends a start's lines with the address to use, so that nobody takes the server's private port for it."""
+    await app.wait_until_tested()
+    if managed is not None:
+        await managed.output.show_all()
+    for address in addresses:
+        log.info("ready", url=f"{address}/v1", page=f"{address}/usher/")
+
+
+async def _listen(app: App, stack: contextlib.AsyncExitStack) -> list[str]:
+    """Opens the listeners, and returns their addresses with the prefix."""
     # A quarter of the descriptors, since each running request takes two.
     idle = IdleConnections(app.fleet.settings.client_timeout, system.raise_open_file_limit() // 4)
     runner = web.AppRunner(
@@ -88,6 +99,7 @@ async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
     stack.push_async_callback(runner.cleanup)
     front, accept, loop = app.fleet.settings.front, runner.server, asyncio.get_running_loop()
     assert accept is not None
+    addresses = []
     for host in front.hosts:
         try:
             if host.endswith(".sock"):
@@ -105,6 +117,8 @@ async def _listen(app: App, stack: contextlib.AsyncExitStack) -> None:
             raise CannotListen(f"cannot listen on {host}:{front.port}: {error.strerror}") from None
         stack.callback(listener.close)
         log.info("listening", url=f"{address}{front.prefix}/v1", page=f"{address}{front.prefix}/usher/")
+        addresses.append(address + front.prefix)
+    return addresses
 
 
 def _bound_socket(host: str, front: Front) -> socket.socket | None:

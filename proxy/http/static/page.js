@@ -5,6 +5,8 @@ const TIMEOUT_MS = 10000;
 const ROWS = 10; // requests listed at first, and added by each "Show more"
 const FITTED_REQUESTS = 40; // what "Latest activity" spans
 const MAX_STACK = 6; // rows in a lane whose bars overlap
+const GROUPS = [".bar", "[data-conversation]"]; // each is one stop of Tab, and the arrow keys move within it
+const ARROWS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 };
 const KEY = "usher-api-key";
 const TICKS_S = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 10800, 21600, 43200, 86400];
 
@@ -18,14 +20,6 @@ const REASONS = {
   server: "The choice was left to llama-server",
 };
 
-const SOURCES = {
-  "work-ahead": "Work ahead",
-  "kept-slots": "Kept slots",
-  "shared-prefixes": "Shared prefixes",
-  restarts: "Restarts",
-  coalescing: "Coalescing",
-  "own-costs": "The proxy's own costs",
-};
 // An upstream's state: what the pill says, its tone, and what that means.
 const STATES = {
   stuck: ["Server stuck", "bad", "It has stopped answering, or has made no progress for a minute."],
@@ -114,29 +108,52 @@ function colour(id) {
   return id == null ? { "--chroma": 0 } : { "--hue": 255 + 36 * step, "--shade": 0.11 * (step % 2) };
 }
 
+const hasSeveral = () => view.status.upstreams.length > 1;
+const serverName = (url) => view.status.upstreams.find((upstream) => upstream.url === url)?.name;
+// A reply that is not streamed gives no sign of its first token, so its phase is known only at its end.
+const phaseOf = ({ phase, end }, trace) => (phase === "prefill" && end == null && trace.streamed === false ? "prefill or reply" : phase);
 const chip = (id) => id != null && el("span.chip.tinted", { css: colour(id) }, `#${id}`);
 const isChosen = (trace) => view.conversation === null || trace.conversation === view.conversation;
 
 // At a glance
 
-function saved({ saved: { is_nil, since, sources, ...total } }) {
-  const period = `since ${new Date(since * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" })}`;
-  const parts = Object.keys(SOURCES).filter((name) => sources[name].tokens || Math.abs(sources[name].seconds) >= 0.05);
-  return [
-    el("div", {},
-      el(is_nil ? "p.figure.nil" : "p.figure", {}, is_nil ? "No waiting spared" : `${seconds(total.seconds)} of waiting spared`),
-      el("p.muted", {}, is_nil
-        ? `The server alone would have done as well ${period}.`
-        : `${counted(total.tokens, "token")} ${period}. An estimate, against the same server alone.`)),
-    el("dl", {}, parts.map((name) =>
-      el("div", {}, el("dt", {}, SOURCES[name]), el("dd", {}, seconds(sources[name].seconds)),
-        el("dd.muted", {}, counted(sources[name].tokens, "token"))))),
+function welcome({ requests, prefix }) {
+  const root = new URL("..", location).href.replace(/\/$/, "");
+  const base = root.endsWith(prefix) ? root : root + prefix;
+  return !requests.length && [
+    el("h2", {}, "Connect an agent"),
+    el("p", {}, "Start one with ", el("code", {}, `usher launch opencode --url ${base}`), ", or print its configuration with ",
+      el("code", {}, `usher connect opencode --url ${base}`), "."),
+    el("p.muted", {}, "Codex, Claude Code, Qwen Code and pi work in the same way. Any other client takes the base URL ",
+      el("code", {}, `${base}/v1`), "."),
   ];
 }
 
-function waited({ wait: { seconds: total, parts, is_worth_tuning } }) {
+function ledger({ ledger: { net_s, gained_s, lost_s, in_words, first_day, last_day, features, persistent }, upstreams }) {
+  const isNil = Math.abs(net_s) < 1;
+  const outcome = !features.length ? "Nothing on record" : isNil ? "No gain or loss to speak of"
+    : `${seconds(Math.abs(net_s))} ${net_s > 0 ? "gained" : "lost"}`;
+  const days = first_day === last_day ? first_day : `${first_day} to ${last_day}`;
+  const resting = upstreams.flatMap((upstream) => upstream.models.flatMap((model) =>
+    model.ledger.filter((line) => line.stepped_back_until).map((line) => ({ ...line, upstream, model }))));
+  return [
+    el("div", {},
+      el(isNil ? "p.figure.nil" : net_s > 0 ? "p.figure" : "p.figure.bad", {}, `${outcome} ${in_words}`),
+      el("p.muted", {}, `${days}${persistent ? "" : ", since the proxy started"}. `,
+        features.length > 0 && `Gained ${seconds(gained_s)} and lost ${seconds(lost_s)}. An estimate, against the same server alone.`)),
+    el("dl", {}, features.filter((each) => each.gained_s + each.lost_s >= 0.05).map((each) =>
+      el("div", {}, el("dt", {}, each.title), el(each.net_s <= -1 ? "dd.bad" : "dd", {}, seconds(each.net_s)),
+        el("dd.muted", {}, `+${seconds(each.gained_s)}, −${seconds(each.lost_s)}`)))),
+    resting.map(({ move, client, gained_s: gained, lost_s: lost, stepped_back_until: until, upstream, model }) =>
+      el("p.warn.resting", {}, `${features.find((each) => each.name === move)?.title ?? move} has stepped back until `,
+        `${timeOfDay(until)} for ${client} on ${phrase(model.name, upstream.name)}, because its latest uses lost time. `,
+        `In this run it has gained ${seconds(gained)} and lost ${seconds(lost)}.`)),
+  ];
+}
+
+function waited({ wait: { seconds: total, parts, is_worth_tuning }, ledger: { in_words } }) {
   return total > 0 && [
-    el("h2", {}, `Still waited for: ${seconds(total)} in the last 7 days`),
+    el("h2", {}, `Still waited for: ${seconds(total)} ${in_words}`),
     el("p", {}, phrase(Object.entries(parts).map(([name, part]) => `${name.replace("-", " ")} ${percent(part, total)}`))),
     is_worth_tuning && el("p", {}, "No cache shortens replies and tool results. ", el("code", {}, "usher tune"), " looks for faster flags."),
   ];
@@ -151,7 +168,8 @@ function tiles({ requests, upstreams, snapshots }) {
   const misses = requests.map((request) => request.miss).filter((miss) => miss && miss.cause !== "new-conversation");
   const tile = (id, name, value, note) =>
     el("div.card", { id }, el("dt", {}, name), el("dd.figure", {}, value), el("dd.muted", {}, note));
-  return [
+  return requests.length > 0 && [
+    el("p.muted.caption", {}, `Over the last ${counted(requests.length, "request")}, since ${timeOfDay(Math.min(...requests.map((r) => r.started_at)))}`),
     tile("reuse", "Prompt reuse, the server's own included", percent(reused, prompted),
       `${count(reused)} of ${counted(prompted, "token")}`),
     tile("first-token", "First token, median", seconds(percentile(firstTokens, 0.5)),
@@ -169,16 +187,9 @@ function tiles({ requests, upstreams, snapshots }) {
 
 function advice({ upstreams }) {
   const servers = upstreams.flatMap((upstream) => upstream.models.map((model) => ({ upstream, model })));
-  return servers.flatMap(({ upstream, model }) => {
-    const item = (code, text) => el("li", {}, el("code", {}, code), el("span", {}, text,
-      servers.length > 1 && el("span.muted", {}, ` ${phrase(model.name, upstream.url)}`)));
-    const resting = model.ledger.filter((line) => line.stepped_back_until);
-    return [
-      ...model.advice.map(({ flags, why }) => item(flags, `${why[0].toUpperCase()}${why.slice(1)}.`)),
-      ...resting.map(({ move, client, stepped_back_until: until }) =>
-        item(move, `This has not paid for ${client}, so it rests until ${new Date(until * 1000).toLocaleTimeString()}.`)),
-    ];
-  });
+  return servers.flatMap(({ upstream, model }) => model.advice.map(({ flags, why }) =>
+    el("li", {}, el("code", {}, flags), el("span", {}, `${why[0].toUpperCase()}${why.slice(1)}.`,
+      servers.length > 1 && el("span.muted", {}, ` ${phrase(model.name, upstream.name)}`)))));
 }
 
 // The timeline
@@ -199,23 +210,25 @@ function timeline(status) {
     const own = (model) => traces.filter((trace) => trace.upstream === upstream.url && trace.model === model.model);
     const [name, tone, meaning] = STATES[upstream.state];
     return el("div.upstream", {},
-      upstream.state !== "ready" && el(tone === "bad" ? "p.problem" : "p.notice", {}, el("b", {}, `${name}. `),
+      upstream.state !== "ready" && el(tone === "bad" ? "p.problem" : "p.notice", {}, el("b", {}, `${name}${hasSeveral() ? `: ${upstream.name}` : ""}. `),
         present([meaning, upstream.problem ?? upstream.why_relaying]).join(" ")),
       upstream.state === "ready" && !upstream.models.length &&
-        el("p.empty", {}, `${upstream.url} has no slots to show until it is asked for a model.`),
+        el("p.empty", {}, upstream.needs_key
+          ? `${upstream.name} takes another key. Its slots show once a client has used it, or with --upstream-api-key.`
+          : `${upstream.name} has no slots to show until it is asked for a model.`),
       upstream.models.map((model) => server(upstream, model, own(model), range, status.now)));
   });
 }
 
 function server(upstream, model, traces, range, now) {
   const bars = traces
-    .flatMap((trace) => trace.spans.map((span) => ({ ...span, end: span.end ?? now, trace })))
+    .flatMap((trace) => trace.spans.map((span) => ({ ...span, end: span.end ?? now, label: phaseOf(span, trace), trace })))
     .filter((bar) => bar.end >= range.from && bar.start <= range.to)
     .sort((a, b) => a.start - b.start);
   const work = bars.filter((bar) => bar.phase !== "queue");
   const unplaced = work.filter((bar) => bar.trace.slot === null);
   const waits = bars.filter((bar) => bar.phase === "queue" && bar.end - bar.start > (range.to - range.from) / 1000);
-  const facts = phrase(upstream.url, `${count(model.context_tokens)} tokens of context`,
+  const facts = phrase(upstream.name, `${count(model.context_tokens)} tokens of context`,
     model.traits.snapshots ? "snapshots on" : `snapshots off: ${model.traits.why_no_snapshots ?? "not tested yet"}`);
   return el("div.server", {},
     el("h3", {}, model.name ?? "llama-server", el("span.muted", {}, facts)),
@@ -250,12 +263,12 @@ function lane(kind, name, rows, range, ...notes) {
     const [left, right] = [position(start, range), position(end, range)];
     const label = trace.conversation !== null && `#${trace.conversation}`;
     const marks = `${isChosen(trace) ? "" : ".faded"}${trace.id === view.request ? ".picked" : ""}`;
-    const title = phrase(label, trace.role, `${phase} ${seconds(end - start)}`, trace.steps.join(", "));
+    const title = phrase(label, trace.role, `${bar.label} ${seconds(end - start)}`, trace.steps.join(", "));
     return el(`i.bar.tinted.${phase}${marks}`, {
       "data-request": trace.id,
       "data-key": `${trace.id} ${start} ${phase}`,
       role: "button",
-      tabindex: 0,
+      tabindex: -1,
       "aria-label": title,
       title,
       css: { ...colour(trace.conversation), left: `${left}%`, width: `${right - left}%` },
@@ -293,7 +306,7 @@ function conversations({ conversations: all, upstreams, now }) {
   const item = ({ id, role, turns, prompt_tokens, running, queued, client, seen_at, first_words }) => {
     const slot = slots.find((each) => each.conversation === id);
     return el("li", { "data-id": id },
-      el("button", { "data-conversation": id, "aria-pressed": id === view.conversation },
+      el("button", { "data-conversation": id, tabindex: -1, "aria-pressed": id === view.conversation },
         chip(id),
         el("span", {}, phrase(role, client !== "other" && client), el("small.words", {}, first_words),
           el("small.muted", {}, phrase(turns > 0 && counted(turns, "turn"), turns > 0 && counted(prompt_tokens, "token"), `${age(now - seen_at)} ago`))),
@@ -306,12 +319,9 @@ function conversations({ conversations: all, upstreams, now }) {
 // Requests
 
 function requests(status) {
-  if (!status.requests.length) {
-    const base = new URL("..", location).href.replace(/\/$/, "");
-    return el("p.empty", {}, "No requests yet. To set up an agent, run ", el("code", {}, `usher connect opencode --url ${base}`),
-      ". ", el("code", {}, "usher connect --help"), " lists the others.");
-  }
-  const listed = status.requests
+  if (!status.requests.length) return el("p.empty", {}, "No requests yet.");
+  const recent = new Set(status.requests.map((request) => request.id));
+  const listed = [...status.requests, ...status.history.filter((request) => !recent.has(request.id))]
     .filter((request) => isChosen(request) && (!$("trouble").checked || isTrouble(request)))
     .sort((a, b) => (a.result !== null) - (b.result !== null) || b.id - a.id);
   if (!listed.length) return el("p.empty", {}, "No recent request matches.");
@@ -323,12 +333,12 @@ function requests(status) {
 const COLUMNS = {
   Time: (r) => timeOfDay(r.started_at),
   Conversation: (r) => [chip(r.conversation), ` ${r.role ?? r.route}`],
-  Slot: (r) => [r.slot ?? "–", " ", r.reason && el("abbr", { title: REASONS[r.reason] }, r.reason)],
+  Slot: (r) => [hasSeveral() && r.upstream && el("span.muted", {}, `${serverName(r.upstream)} `), r.slot ?? "–", " ", r.reason && el("abbr", { title: REASONS[r.reason] }, r.reason)],
   Reused: (r) => r.prompt_tokens
     ? [percent(r.reused_tokens, r.prompt_tokens), el("span.muted", {}, ` of ${count(r.prompt_tokens)}`)] : "–",
   Queue: (r) => seconds(r.queue_s),
   "First token": (r) => seconds(r.first_token_s),
-  Total: (r) => (r.result === null ? el("span.state.busy", {}, r.spans.at(-1)?.phase.replace("queue", "queued") ?? "arriving") : seconds(r.duration_s)),
+  Total: (r) => (r.result === null ? el("span.state.busy", {}, r.spans.length ? phaseOf(r.spans.at(-1), r).replace("queue", "queued") : "arriving") : seconds(r.duration_s)),
 };
 
 function requestTable(traces) {
@@ -377,23 +387,34 @@ function draw() {
   if (!status) return;
   $("version").textContent = status.version;
   const focused = document.activeElement;
-  for (const part of [saved, waited, tiles, advice, timeline, picked, conversations, requests]) patch($(part.name), part(status));
+  for (const part of [welcome, ledger, waited, tiles, advice, timeline, picked, conversations, requests]) {
+    patch($(part.name), part(status));
+  }
+  for (const selector of GROUPS) {
+    const members = [...document.querySelectorAll(selector)];
+    (members.includes(focused) ? focused : members[0])?.setAttribute("tabindex", 0);
+  }
   if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true }); // it was moved
   $("advice-card").hidden = !$("advice").hasChildNodes();
 }
 
 function accept(status) {
   const states = status.upstreams.map((upstream) => upstream.state);
-  const troubled = states.filter((state) => STATES[state][1] === "bad" || state === "loading").length;
+  const troubled = status.upstreams.filter(({ state }) => STATES[state][1] === "bad" || state === "loading");
   if (status.draining) showHealth("Stopping", "warn");
-  else if (troubled && troubled < states.length) showHealth(`${troubled} of ${states.length} upstreams not ready`, "warn");
+  else if (troubled.length && troubled.length < states.length) showHealth(`Not ready: ${troubled.map((each) => each.name).join(", ")}`, "warn");
   else showHealth(...STATES[Object.keys(STATES).find((state) => states.includes(state))]);
   // A filter on a forgotten conversation would have no button left to clear it.
   if (!status.conversations.some((each) => each.id === view.conversation)) view.conversation = null;
   view.status = status;
 }
 
-function askForKey(wasRefused) {
+function askForKey(wasRefused, servers) {
+  const names = (list) => list.map((server) => server.name).join(", ");
+  const [ready, away] = [servers.filter((server) => !server.unchecked), servers.filter((server) => server.unchecked)];
+  $("asker").textContent = names(servers);
+  $("refused").textContent = `The key was not accepted by ${names(ready)}.`
+    + away.map(({ name, unchecked }) => ` ${name} is ${unchecked}, and could not check it.`).join("");
   sessionStorage.removeItem(KEY);
   view.status = null;
   showHealth("Key needed", "warn");
@@ -402,38 +423,40 @@ function askForKey(wasRefused) {
   $("key").focus();
 }
 
-async function fetchStatus(key) {
+/** Resolves to the status, or for a 401 to `{ locked }`, which says what each server made of the key. */
+async function fetchStatus(key, query) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const reply = await fetch("status", { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (reply.status === 401) {
-    const { unchecked } = await reply.json().catch(() => ({}));
-    return key && unchecked ? { unchecked } : null;
-  }
+  const reply = await fetch(`status?${query}`, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (reply.status === 401) return { locked: { servers: [{ name: "the server" }], ...(await reply.json().catch(() => ({}))) } };
   if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
   return reply.json();
 }
 
+const queryOfView = () => `period=${$("period").value}&conversation=${view.conversation ?? 0}`;
+
 async function poll() {
-  const key = sessionStorage.getItem(KEY);
-  const answer = await fetchStatus(key).catch((error) => error);
-  if (view.isPaused || key !== sessionStorage.getItem(KEY)) return; // a later poll has taken over
+  const [key, query] = [sessionStorage.getItem(KEY), queryOfView()];
+  const answer = await fetchStatus(key, query).catch((error) => error);
+  if (view.isPaused || key !== sessionStorage.getItem(KEY) || query !== queryOfView()) return; // a later poll has taken over
   const isLost = answer instanceof Error;
-  $("lost").hidden = !isLost && !answer?.unchecked;
-  $("unlock").hidden = answer !== null;
+  const unchecked = key && answer.locked?.unchecked;
+  const needsKey = Boolean(answer.locked) && !unchecked;
+  $("lost").hidden = !isLost && !unchecked;
+  $("unlock").hidden = !needsKey;
   if (isLost) {
     showHealth("Disconnected", "bad");
     const age = view.status ? ` This is its state at ${timeOfDay(view.status.now)}.` : "";
     $("lost").textContent = `Cannot reach the proxy (${answer.message}). Trying again.${age}`;
-  } else if (answer?.unchecked) {
-    showHealth(...STATES[answer.unchecked]);
-    $("lost").textContent = "The server cannot check the key yet. Trying again.";
-  } else if (answer) accept(answer);
-  else askForKey(key !== null);
+  } else if (unchecked) {
+    showHealth(...STATES[unchecked]);
+    $("lost").textContent = `${answer.locked.servers.map((server) => server.name).join(", ")} cannot check the key yet. Trying again.`;
+  } else if (needsKey) askForKey(key !== null, answer.locked.servers);
+  else accept(answer);
   $("forget").hidden = !sessionStorage.getItem(KEY);
-  $("pause").hidden = answer === null;
+  $("pause").hidden = needsKey;
   clearTimeout(nextPoll);
   // Each refusal costs the server a call and a log line, so a locked page waits for its key.
-  if (answer !== null) nextPoll = setTimeout(() => document.hidden || poll(), POLL_MS);
+  if (!needsKey) nextPoll = setTimeout(() => document.hidden || poll(), POLL_MS);
   draw();
 }
 
@@ -456,6 +479,7 @@ $("unlock").onsubmit = (event) => {
   poll();
 };
 $("range").onchange = $("trouble").onchange = window.onresize = draw;
+$("period").onchange = () => setPaused(false);
 document.onvisibilitychange = () => document.hidden || poll();
 document.querySelector("main").onclick = ({ target }) => {
   for (const name of ["conversation", "request"]) {
@@ -464,8 +488,16 @@ document.querySelector("main").onclick = ({ target }) => {
   }
   if (target.id === "more") view.rows += ROWS;
   draw();
+  if (target.closest("[data-conversation]")) poll(); // its older requests come from the history
 };
 document.querySelector("main").onkeydown = (event) => {
+  const group = GROUPS.find((selector) => event.target.matches(selector));
+  if (group && event.key in ARROWS) {
+    event.preventDefault();
+    const members = [...document.querySelectorAll(group)];
+    members[members.indexOf(event.target) + ARROWS[event.key]]?.focus();
+    return draw();
+  }
   if (!event.target.matches(".bar") || !["Enter", " "].includes(event.key)) return;
   event.preventDefault();
   event.target.click();

@@ -1,0 +1,65 @@
+"""What becomes of the lines that a server prints, if the proxy has started it."""
+
+import asyncio
+import contextlib
+import re
+import sys
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from proxy.telemetry.logs import log
+
+_WARNING = re.compile(r"[\d.]+ [WE] ")
+_VERBOSE_FLAGS = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
+_HELD_LINES = 200
+_LAG_S = 0.1  # the server writes its log from another thread
+
+
+class ServerOutput:
+    """In a log file each line becomes an event. A terminal gets them as they are, but only warnings during a start.
+
+    A start prints some fifty lines for the proxy's test of the model, and names a port that no client may use.
+    """
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._is_terminal = sys.stderr.isatty()
+        self._is_holding = _VERBOSE_FLAGS.isdisjoint(words)
+        self._held = deque[str](maxlen=_HELD_LINES)
+
+    @property
+    def pipes(self) -> dict[str, Any]:
+        """The options for starting the process. On a terminal it keeps standard output, for a download's progress."""
+        pipe = asyncio.subprocess.PIPE
+        return {"stderr": pipe} if self._is_terminal else {"stdout": pipe, "stderr": asyncio.subprocess.STDOUT}
+
+    async def follow(self, process: asyncio.subprocess.Process) -> None:
+        stream = process.stdout or process.stderr
+        while stream is not None and not stream.at_eof():
+            with contextlib.suppress(ValueError):  # an endless line
+                if text := (await stream.readline()).decode(errors="replace").rstrip():
+                    self._take(text)
+
+    async def show_all(self) -> None:
+        """Ends the start, and drops what was held back."""
+        await asyncio.sleep(_LAG_S)
+        self._is_holding = False
+        self._held.clear()
+
+    def show_held(self) -> None:
+        """Prints what was held back, for a start that has failed."""
+        while self._held:
+            _write(self._held.popleft())
+
+    def _take(self, text: str) -> None:
+        if not self._is_terminal:
+            log.info("server output", msg=text)
+        elif self._is_holding and not _WARNING.match(text):
+            self._held.append(text)
+        else:
+            _write(text)
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError):  # after a SIGHUP the terminal is gone
+        print(text, file=sys.stderr)
