@@ -1,4 +1,9 @@
-"""No client gives up or sends again while it waits for a slot or a prefill."""
+"""No client gives up or sends again while it waits for a slot or a prefill.
+
+With their own settings, OpenCode, Codex, Claude Code and pi give up on a silent stream after 300 s, Qwen Code after
+240 s, and aider after 600 s. Pings extend Claude Code's limit only to 600 s, and Qwen Code ends any stream after 15
+minutes. Codex and Qwen Code do not count an SSE comment as a sign of life, so they need events.
+"""
 
 import time
 from collections import Counter

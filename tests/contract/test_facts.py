@@ -1,4 +1,67 @@
-"""Facts about llama-server, as docs/llama-server.md lists them. They must hold for the simulator's model of it too."""
+"""Facts about llama-server on which the proxy relies. They must hold for the simulator's model of it too.
+
+They were seen on the CPU builds b9222, b9864 and b11434, and hold on all three unless builds are named. The proxy goes
+by behaviour, since packaged builds report no version. This module checks the facts marked *. The others show in the
+tests of the features that depend on them, and in the doctor's.
+
+Ways to a wrong answer under a 200:
+
+- A pin to a busy slot swaps its state, if the RAM cache is on (b9864, b11434).
+- `erase` and `restore` keep the slot's old checkpoints (b9222, b9864). One uncached token drops them.
+- A slot, a snapshot or the RAM cache is reused under other LoRA scales.
+* Under `--swa-full`, a file or the RAM cache holds only the last window (b9864, b11434).
+* Under `--swa-full`, the slots of a shared pool overwrite what has left each other's window.
+- A batch of several ubatches drops cells of a sliding window, in a shared pool or after a rollback or a restore
+  (b11434). With `tiny-gemma` and no proxy, such an answer was up to 0.07 from a cold run in log-probability, where all
+  others were within 0.003. The server ends if a batch is too small for its drafts, so `-b` cannot always be lowered.
+- A snapshot is restored under other RoPE or window settings.
+* NaN stays in freed cache cells, and spoils later prompts (always with `-fa off`).
+
+Ways to a crash, both on b9222:
+
+* A prompt comes that a hybrid slot holds to its last token, or that ends exactly at a checkpoint.
+- A cut file is restored.
+
+Slots:
+
+* With no flags, any request that starts moves the idle slots to the RAM cache and clears them. A pin to an empty slot
+  skips that cache.
+- With the RAM cache on, a slot is swapped when a request would keep under half of it. On b9222 a pin never swaps.
+- The RAM cache is scanned oldest first, and a later entry wins only if more of it is kept and it shares more. A load
+  uses the entry up. A swap stores before it loads, and an entry that is larger than `--cache-ram` is refused.
+* Of two `id_slot` keys the last counts, and an id out of range wraps around. `/v1/messages` drops the field.
+* Task ids in `/slots` only grow, which shows where an unpinned request landed.
+- A hang-up is noticed only after a second without any result, and an answer to `/slots` is a result.
+- After a stream the server closes the connection, though its header says keep-alive.
+* `/slots` reports a slot's size on b9864 and later. On b9222 only a save or an erase tells it.
+
+Prefill and checkpoints:
+
+* `/completion` with `n_predict: 0` leaves exactly its prompt in the slot.
+- On b9864 every user message ends a batch, and a chat request cannot turn that off.
+* Hybrid and sliding-window models roll back only to a checkpoint. b11434 makes one 4 tokens before a prompt's end.
+  b9222 does too, if that is more than 64 tokens after the last one. b9864 makes one at the last match of
+  `message_delimiters`. A slot keeps `--ctx-checkpoints`, 32 by default. On b11434 a slot that is nearly full first
+  drops each checkpoint of an earlier request that lies within 8,192 tokens after another.
+* A server that keeps checkpoints gives a prompt's last four tokens a batch of their own. Under `--swa-full` it keeps
+  none.
+
+Routes:
+
+- A route is a regular expression that starts with `--api-prefix`, but one with a parameter, such as `/slots/N`, is
+  compared as text. A path is decoded once before it is matched, `%uXXXX` included.
+- `/v1/messages` reports no drafts and no log-probabilities.
+
+Save and restore:
+
+* A file holds no checkpoints, so a hybrid slot that is saved after its reply restores and then reuses nothing.
+* The file of an empty slot shows whether the pool is shared, and whether the model has a window.
+- A file holds no draft model's state. A restore beside a draft needs an `erase` first, or the server can fail.
+- On b9864 and b11434 a restored sliding window is reused only with one more cell. Its file has version 2 on b9864, 3
+  on b10867 to b11401, and 4 on b11434.
+- A restore into a full shared pool fails. It does not purge idle slots as a prefill does.
+- On b9222 a failed save answers 200 with `n_written: 0`. With a projector, b9222 and b9864 refuse to save.
+"""
 
 import pytest
 import requests

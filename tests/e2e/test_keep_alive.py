@@ -1,4 +1,8 @@
-"""Whatever the proxy itself writes into a stream, each client's parser comes to the result that it gets directly."""
+"""Whatever the proxy itself writes into a stream, each client's parser comes to the result that it gets directly.
+
+Vercel's Responses parser wants `created_at` and `model` in `response.created`. b11434 sends neither, so that parser
+reports an error with or without the proxy.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,8 @@
-"""The proxy's limits hold under a cap on its memory or its descriptors."""
+"""The proxy's limits hold under a cap on its memory or its descriptors.
+
+A body gets a 413 if its parsed form would exceed `--max-buffered`, or both 256 MiB and four times `--max-body-size`.
+The one body that is being worked on can briefly take five times its size more than the budget.
+"""
 
 import contextlib
 import socket

@@ -1,4 +1,10 @@
-"""A 200 full of garbage becomes a retry or a clear error."""
+"""A 200 full of garbage becomes a retry or a clear error.
+
+An honest reply can repeat a token too, so a run of repeats is only a suspicion until one token's probabilities show
+NaN. A run from the first token on is held back and probed in its own slot. A later run is replayed in another slot,
+and one at a reply's end is probed in its own. A slot is saved only after a varied reply, or a prefill with finite
+log-probabilities.
+"""
 
 import re
 

@@ -1,4 +1,10 @@
-"""A shared pool never overflows through the proxy's admission, and nobody starves."""
+"""A shared pool never overflows through the proxy's admission, and nobody starves.
+
+A usual reply is taken to be twice the recent mean, at least 128 tokens and otherwise at most a sixteenth of the
+context. The proxy reads the layout from the file of an empty slot, or from a command that it knows. Otherwise a server
+with four slots, as by default, is taken to share its pool until they have held more than one context between them.
+Any other is taken to divide it, until the first overflow.
+"""
 
 import asyncio
 import random

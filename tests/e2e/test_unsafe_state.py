@@ -1,4 +1,10 @@
-"""State that may be wrong is never used or saved."""
+"""State that may be wrong is never used or saved.
+
+Without `--slot-dir` the proxy knows only the size of an empty slot's file, which with two or three slots may not tell
+whether the model has a window. Such a server is guarded, and so loses its RAM cache, until a snapshot of over 8,192
+tokens proves whole. `/v1/messages` cannot be pinned. With images or under `-sps 0` it cannot be kept from the RAM
+cache either, so what it leaves in a guarded slot is neither reused nor saved.
+"""
 
 import asyncio
 import subprocess

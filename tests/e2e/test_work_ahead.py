@@ -1,4 +1,9 @@
-"""In a pause, all of the next prompt is prefilled that can be known."""
+"""In a pause, all of the next prompt is prefilled that can be known.
+
+Checkpoints are scarce: each is a whole recurrent state in the server's memory. So a guess ends in four filler tokens.
+The server makes its checkpoint four tokens before a prompt's end, which is then where the next message starts and
+would get one anyway.
+"""
 
 import random
 import time
