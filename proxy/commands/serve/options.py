@@ -17,8 +17,8 @@ The command gets a private port, --no-cache-idle-slots and --slot-save-path DIR;
 A flag that you have set yourself wins, and nothing that is added changes the context size or the use of VRAM.
 
 Snapshots of conversations are written to --slot-dir. With a command, that is by default llama-usher/slots in your
-cache folder. They hold your prompts. `usher snapshots` lists and deletes them. The log goes to standard error, and
-nothing else is written.
+cache folder. They hold your prompts. `usher snapshots` lists and deletes them. The same folder keeps a history of
+the requests' counts and times, with no prompt text. The log goes to standard error, and nothing else is written.
 """
 
 
