@@ -1,1 +1,1 @@
-"""The commands. The serving path never imports them."""
+"""The `usher` commands. No layer that serves requests imports them."""

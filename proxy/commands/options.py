@@ -11,12 +11,15 @@ from policies.prompts.profiles import Profile, parse_profile
 from policies.views import Feature
 from proxy.addresses import SERVER_PORTS, first_listening, listen_address, upstream_url
 
-PROXY_PORT = 8081  # of `usher serve`
+PROXY_PORT = 8081  # the default port of `usher serve`
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?")
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
-    """A value whose parser raises ValueError with the cause. In a variable, commas separate several."""
+    """A click type made from a parser that raises ValueError with the cause.
+
+    In an environment variable, commas separate several values.
+    """
 
     envvar_list_splitter = ","
 
@@ -31,14 +34,14 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 class Folder(click.Path):
-    """No shell expands the `~` of a path that comes from a unit file or YAML."""
+    """A click path that expands `~` itself, since no shell does that for a path from a unit file or YAML."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return super().convert(Path(value).expanduser(), param, ctx)
 
 
 def size_in_bytes(text: str) -> int:
-    """`64MiB`, `64M` and `64Mi` are binary, `64MB` is decimal."""
+    """Parses a size into bytes. `64MiB`, `64M` and `64Mi` are binary, and `64MB` is decimal."""
     typed = text.strip().upper()
     if (match := _SIZE.fullmatch(typed)) is None or float(match[1]) == 0:
         raise ValueError(f"{text!r} is not a size such as 512MiB or 20GB")

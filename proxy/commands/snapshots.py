@@ -1,4 +1,4 @@
-"""`usher snapshots`: what is on the disk. Both commands are safe beside a running proxy."""
+"""`usher snapshots`: lists or deletes the snapshots on the disk. Both commands are safe beside a running proxy."""
 
 import contextlib
 import sqlite3
@@ -65,7 +65,7 @@ def list_all(folder: Path) -> None:
 @_slot_dir
 def clear(folder: Path) -> None:
     """Delete them all. Other files in the folder stay."""
-    # Before the rows, which are written first.
+    # The files are listed before the rows are read, since a running proxy writes a snapshot's row before its file.
     files = {path.name for path in folder.glob("*.bin") if OWN_FILE.fullmatch(path.name) and path.is_file()}
     with _opened(folder, discards_damaged=True) as index:
         finished, unfinished = set(index.uses()), dict(index.unfinished())

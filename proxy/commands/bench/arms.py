@@ -17,7 +17,7 @@ from proxy.llama.server_command import PrivateAddress, spelled_for_server
 @dataclass(frozen=True)
 class Stage:
     url: str  # where the agents connect
-    server_url: str  # where its counters are
+    server_url: str  # where the server's counters are read
     restart: Callable[[], None] | None = None
     api_key: str | None = None
 
@@ -82,7 +82,7 @@ def server_service(command: Sequence[str], folder: Path) -> Service:
 
 
 def proxy_service(upstream: str | None, folder: Path, options: ProxyOptions, *flags: str) -> Service:
-    """Without an upstream, the flags end in the server's command."""
+    """Returns a proxy on a free port, not yet started. Without an upstream, `flags` must end in a server command."""
     port = free_port()
     # -P: a folder named `proxy` in the working directory is not ours.
     command = [sys.executable, "-P", "-m", "proxy", "serve", "--listen", f"127.0.0.1:{port}"]
@@ -117,7 +117,7 @@ def running(*services: Service) -> Iterator[Callable[[], None]]:
         try:
             yield restart
         except ServerError:
-            _raise_if_any_ended(services)  # the better explanation, and the log is about to be deleted
+            _raise_if_any_ended(services)  # an ended process explains more, and its log is about to be deleted
             raise
         _raise_if_any_ended(services)
 

@@ -20,7 +20,10 @@ _TOKENS_BEFORE_INTERRUPTING = 4
 
 
 def open_session() -> aiohttp.ClientSession:
-    """No pooling: llama-server closes a stream's connection unannounced, and the next request on it would fail."""
+    """Opens an HTTP session that never reuses a connection.
+
+    llama-server closes a stream's connection unannounced, and the next request on it would fail.
+    """
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None, sock_connect=10))
 
@@ -32,7 +35,7 @@ class Reply:
     token_times: list[float] = field(default_factory=list)
     text: str = ""
     body: Json = field(default_factory=dict)  # as it was sent
-    new_tokens: int = 0  # its last message, and what the template puts after that
+    new_tokens: int = 0  # the tokens of the request's last message, and of what the template puts after that
     read: base.Reply = field(default_factory=base.Reply)
     headers: dict[str, str] = field(default_factory=dict)  # names in lower case
     error: str | None = None
@@ -52,7 +55,7 @@ class Reply:
 
 
 class Client:
-    """A failed request is recorded in its `Reply`, and the script goes on."""
+    """Plays a script's steps and collects the replies. A failure is recorded in its `Reply`, and the script goes on."""
 
     def __init__(
         self, target: Llama, on_reply: Callable[[Reply], None] | None = None, voice: Voice | None = None

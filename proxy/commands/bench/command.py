@@ -100,7 +100,7 @@ def _target(upstream: str | None, command: tuple[str, ...], options: ProxyOption
 
 
 def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
-    """Now, and not after minutes of measuring."""
+    """Refuses output files that could not be written, at once and not after minutes of measuring."""
     for option, path in (("--json", json_path), ("--plot", plot_path)):
         if path and not path.parent.is_dir():
             raise click.BadParameter(f"the folder {path.parent} does not exist", param_hint=option)
@@ -111,7 +111,10 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
 
 
 def _runnable(server: Survey, chosen: tuple[str, ...]) -> list[str]:
-    """A workload that cannot run is an error if it was asked for by name, and is otherwise skipped."""
+    """Returns the names of the workloads to run.
+
+    A workload that cannot run is skipped. That is an error if it was asked for by name, or if no other is left.
+    """
     names = [name for name in dict.fromkeys(chosen or NAMES) if name not in server.obstacles]
     reasons = [f"{name}: {reason}" for name, reason in server.obstacles.items()]
     if reasons and (chosen or not names):

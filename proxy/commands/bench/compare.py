@@ -46,12 +46,12 @@ class Row:
     ttft_p95_seconds: float
     worst_gap_seconds: float
     total_seconds: float  # without pauses
-    waited_over_new: float = math.nan  # in tokens; only where the replies are really generated
+    waited_over_new: float = math.nan  # tokens waited for per new token; only where replies are really generated
     user_waited_over_new: float = math.nan  # the same for user messages alone
 
 
 def compare(trials: Sequence[Trial]) -> list[Row]:
-    """Trials with the same workload name and arm name are repeats of one another."""
+    """Runs all trials, and returns one row for each workload and arm. Trials with the same two names are repeats."""
     results: dict[tuple[str, str], list[Result]] = {}
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -101,7 +101,7 @@ def summarize(workload: str, arm: str, runs: Sequence[Result]) -> Row:
 
 @contextmanager
 def orderly_exit() -> Iterator[None]:
-    """For a command: failures end in a message and not a traceback, and SIGTERM stops the children too."""
+    """Wraps a command so that failures end in a message and not a traceback, and SIGTERM stops its children too."""
 
     def terminate(number: int, _: object) -> None:
         signal.signal(number, lambda *_: None)  # a second one must not cut the clean-up short

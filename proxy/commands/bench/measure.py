@@ -1,4 +1,4 @@
-"""One workload against one URL."""
+"""Plays one workload against one URL, and measures it."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from proxy.llama.client import Llama, bearer
 
 @dataclass(frozen=True)
 class Result:
-    """Times are in seconds."""
+    """The measurements of one run of a workload. Times are in seconds."""
 
     prefilled: int
     waited: int  # the prefilled tokens without those of the pauses
@@ -33,7 +33,10 @@ class Result:
         return [reply.ttft for reply in self.replies if not reply.error and not reply.in_background]
 
     def over_new(self, role: str | None = None) -> float:
-        """Tokens waited for, over those that nobody could have known. The first turn is left out."""
+        """Returns the tokens waited for, divided by the new tokens, which nobody could have known before.
+
+        The first turn is left out. With `role`, only the turns whose last message has that role count.
+        """
         later = [each for each in self.replies[1:] if each.new_tokens]
         later = [each for each in later if role in (None, each.body["messages"][-1]["role"])]
         new = sum(reply.new_tokens for reply in later)
@@ -49,7 +52,7 @@ class Result:
 
 
 def percentile(values: Sequence[float], percent: int) -> float:
-    """By nearest rank, so always a value that was measured."""
+    """Returns a percentile by nearest rank, so always a value that was measured, or NaN if there are no values."""
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1] if values else math.nan
 
 
@@ -115,7 +118,11 @@ async def _measure(
 
 
 async def _counters_across(restart: Callable[[], object], servers: list[Llama]) -> list[Counters]:
-    """Restarts, and gives the counts to start from, such that a proxy's start-up probes are charged to it."""
+    """Calls `restart`, and returns each server's counts to measure from.
+
+    They are the counts from before the restart, or zero if the server's have started again. So a proxy's start-up
+    probes are charged to the proxy.
+    """
     old = [await read_counters(server) for server in servers]
     await asyncio.to_thread(restart)
     new = [await read_counters(server) for server in servers]

@@ -56,6 +56,6 @@ async def new_tokens(server: Llama, body: Json) -> int:
 
 
 def trie_size(prompts: Iterable[Sequence[int]]) -> int:
-    """The number of distinct prefixes. In sorted order, a prompt shares most with the one before it."""
+    """Counts the prompts' distinct prefixes. In sorted order, a prompt shares most with the prompt before it."""
     ordered = [pack(), *sorted(map(pack, prompts))]
     return sum(len(prompt) - common_prefix(previous, prompt) for previous, prompt in pairwise(ordered))

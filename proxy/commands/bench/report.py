@@ -36,7 +36,7 @@ def by_workload(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def format_seconds(seconds: float) -> str:
-    """A dash where there was nothing to time."""
+    """Formats a time in seconds, or returns a dash for 0 or NaN, where there was nothing to time."""
     return "-" if math.isnan(seconds) or not seconds else f"{seconds:.{2 if seconds < 10 else 1}f} s"
 
 

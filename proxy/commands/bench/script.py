@@ -11,7 +11,7 @@ class Turn:
     body: Json
     headers: dict[str, str] = field(default_factory=dict)
     reply: Json | None = None  # the server is made to say this, and later turns send back what it said
-    pause_s: float = 0.0  # before it is sent
+    pause_s: float = 0.0  # the pause before the turn is sent
 
     def with_options(self, **options: object) -> "Turn":
         return replace(self, body=self.body | options)
@@ -52,7 +52,7 @@ class Workload:
     script: Step
     before_restart: Step | None = None  # played first and not measured
     min_slots: int = 1
-    voice: Voice | None = None  # of the server, for scripted replies
+    voice: Voice | None = None  # how to make this server say the scripted replies
 
     @property
     def is_spoken(self) -> bool:

@@ -18,7 +18,7 @@ from proxy.llama.client import Llama, Refused, bearer
 class Survey:
     model: str
     slots: int
-    context_tokens: int  # of one slot
+    context_tokens: int  # the context size of one slot
     obstacles: dict[str, str]  # why a workload cannot run here, by its name
     voice: Voice | None = field(default=None, repr=False)
 

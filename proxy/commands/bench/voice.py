@@ -26,7 +26,7 @@ _CHAT: Json = {"messages": [{"role": "user", "content": "Go."}], "tools": [TOOL]
 
 
 def scripted(thoughts: str, text: str, tool_input: str | None = None, call_id: str = "call00000") -> Json:
-    """A reply in the chat form."""
+    """Builds an assistant message with thoughts, a text and, given `tool_input`, a call of the `read` tool."""
     function = {"name": "read", "arguments": orjson.dumps({"input": tool_input}).decode()}
     calls = {"tool_calls": [{"id": call_id, "type": "function", "function": function}]} if tool_input else {}
     return {"role": "assistant", "content": text, "reasoning_content": thoughts} | calls
@@ -40,7 +40,7 @@ class Voice:
     answer: Json
 
     def saying(self, reply: Json) -> Json:
-        """The fields to add to a request."""
+        """Returns the fields to add to a request so that the server generates this reply."""
         calls = reply.get("tool_calls")
         fields = self.call if calls else self.answer
         message = (
@@ -54,7 +54,10 @@ class Voice:
 
 
 async def find_voice(server: Llama) -> Voice | None:
-    """None if this build or this template cannot be made to call a tool."""
+    """Finds by trial the request fields that make this server say a scripted answer and a scripted tool call.
+
+    Returns None if this build or this template cannot be made to call a tool.
+    """
     with contextlib.suppress(Refused):
         prompt, end = await server.render(_CHAT), (await server.get("/props"))["eos_token"]
         result = {"role": "tool", "tool_call_id": "call00000", "content": _RESULT}
@@ -79,7 +82,10 @@ async def _words(server: Llama, prompt: str, *more: Json) -> str:
 
 
 async def _ways_to_start(server: Llama, prompt: str, words: str, end: str, like: Json | None = None) -> list[Json]:
-    """Forcing begins after the tag that opens thoughts. A template without thoughts lets the request name one."""
+    """Returns the sets of request fields that may force a reply of `words`. With `like`, only those with its keys.
+
+    Forcing begins after the tag that opens thoughts. A template without thoughts lets the request name such a tag.
+    """
     first = (await server.tokenize(words, add_special=False))[0]
     opening, last = await server.detokenize([first]), await server.detokenize((await server.tokenize(prompt))[-1:])
     bias = {"logit_bias": [[first, 100]]}
@@ -94,7 +100,7 @@ async def _ways_to_start(server: Llama, prompt: str, words: str, end: str, like:
 
 
 async def _say(server: Llama, fields: Json) -> Json:
-    """Empty unless the reply ended by itself."""
+    """Sends the test chat with these fields, and returns the reply's message, or {} unless it ended by itself."""
     limit = len(await server.tokenize(fields["reasoning_budget_message"])) + 2
     with contextlib.suppress(Refused):
         reply = await server.post("/v1/chat/completions", _CHAT | fields | {"max_tokens": limit, "temperature": 0})

@@ -23,12 +23,12 @@ _TOOL_TOKENS = 100  # about what one tool and the template's instructions for it
 
 
 def fresh_salt() -> str:
-    """An opening that no earlier run has used, and always of the same length."""
+    """Returns four random words to open prompts with, so that no earlier run has the same prompts."""
     return " ".join(random.SystemRandom().choices(_WORDS, k=4))
 
 
 class _Writer:
-    """Seeded text. A `salt` opens every prompt, so that nothing cached under another salt is of use."""
+    """Generates seeded text. A `salt` opens every prompt, so that nothing cached under another salt is of use."""
 
     def __init__(self, workload: str, seed: int, salt: str) -> None:
         self._random = random.Random(f"{workload} {seed}")
@@ -52,7 +52,7 @@ class _Writer:
         }
 
     def session(self, parent: dict[str, str] | None = None) -> dict[str, str]:
-        """OpenCode's identity headers."""
+        """Returns OpenCode's identity headers for a new session, which is a child of `parent` if that is given."""
         session = f"ses_{self.identifier()}"
         own = {"x-session-id": session, "x-session-affinity": session}
         return own | ({"x-parent-session-id": parent["x-session-id"]} if parent else {})
@@ -74,7 +74,10 @@ class _Agent:
         return self._turn()
 
     def hear_back(self, tokens: int, calls: int = 1) -> Turn:
-        """The results of `calls` tool calls; an agent with no tool gets as much text in a user message."""
+        """Adds `calls` tool calls and their results, and returns the next request.
+
+        An agent with no tool gets as much text in a user message.
+        """
         if self._tool is None:
             return self.ask(tokens * calls)
         ids = [self._writer.identifier() for _ in range(calls)]
@@ -97,7 +100,7 @@ class _Agent:
 def long_history(
     seed: int = 0, salt: str = "", *, pairs: int = 140, message_tokens: int = 19, follow_ups: int = 0
 ) -> Workload:
-    """A cold request with many short turns: about 6,900 tokens, or 2,700 with `message_tokens=4`."""
+    """Builds a cold request with many short turns: about 6,900 tokens, or 2,700 with `message_tokens=4`."""
     writer = _Writer("history", seed, salt)
     agent = _Agent(writer, writer.opening(10), writer.session())
     for _ in range(pairs + 1):
@@ -121,7 +124,10 @@ def swarm(
     headers: bool = True,
     tools: bool = True,
 ) -> Workload:
-    """Users of one client, so with the same system prompts. Each main agent waits for its waves of sub-agents."""
+    """Builds a workload of several users, whose main agents each wait for their waves of sub-agents.
+
+    The users have the same client, and so the same system prompts.
+    """
     writer = _Writer("swarm", seed, salt)
     tool_tokens = _TOOL_TOKENS if tools else 0
     main_system, sub_system = writer.opening(main_tokens - tool_tokens), writer.opening(shared_tokens - tool_tokens)
@@ -157,14 +163,17 @@ def crowd(
     system_tokens: int = 800,
     turn_tokens: int = 80,
 ) -> Workload:
-    """Unrelated agents that all work at once. Give it more agents than the server has slots."""
+    """Builds a workload of unrelated agents that all work at once. Give it more agents than the server has slots."""
     writer = _Writer("crowd", seed, salt)
     everyone = [_Agent(writer, writer.opening(system_tokens), writer.session()) for _ in range(agents)]
     return Workload("crowd", Together([InOrder([agent.ask(turn_tokens) for _ in range(turns)]) for agent in everyone]))
 
 
 def prefill_beside_stream(seed: int = 0, salt: str = "", *, prompt_tokens: int = 6000) -> Workload:
-    """A cold prompt arrives while another client is streaming. The one time to first token is the prefill's."""
+    """Builds a workload in which a cold prompt arrives while another client is streaming.
+
+    Only the cold prompt's time to first token is counted, so that figure is the time of its prefill.
+    """
     writer = _Writer("beside", seed, salt)
     stream = _Agent(writer, writer.opening(20), writer.session()).ask(20).with_options(max_tokens=1000, ignore_eos=True)
     long = _Agent(writer, writer.opening(prompt_tokens - 40), writer.session()).ask(20)
@@ -172,7 +181,7 @@ def prefill_beside_stream(seed: int = 0, salt: str = "", *, prompt_tokens: int =
 
 
 def restart(seed: int = 0, salt: str = "", *, conversation_tokens: int = 3000, turn_tokens: int = 40) -> Workload:
-    """Two turns, a restart, and the next turn. Only what follows the restart is measured."""
+    """Builds a workload of two turns, a restart, and the next turn. Only what follows the restart is measured."""
     writer = _Writer("restart", seed, salt)
     agent = _Agent(writer, writer.opening(conversation_tokens - 3 * turn_tokens), writer.session())
     earlier = InOrder([agent.ask(turn_tokens), agent.ask(turn_tokens)])
@@ -190,7 +199,10 @@ def workday(
     reply_tokens: int = 160,
     pause_s: float = 5.0,
 ) -> Workload:
-    """One person at one agent. Half of each reply is thoughts, and a tool takes a quarter of a pause."""
+    """Builds a workload of one person at one agent, with tool calls, scripted replies and pauses.
+
+    A reply's thoughts take half of `reply_tokens`, and a tool takes a quarter of `pause_s`.
+    """
     writer = _Writer("workday", seed, salt)
     headers, turns, half = writer.session(), list[Step](), reply_tokens // 2
     messages: list[Json] = [{"role": "system", "content": writer.opening(system_tokens - _TOOL_TOKENS)}]
@@ -212,7 +224,7 @@ NAMES = ("workday", "swarm", "crowd", "history", "beside", "restart")
 
 
 def standard(names: Sequence[str], slots: int, seed: int = 0, salt: str = "") -> list[Workload]:
-    """The named workloads at their published sizes, for a server with this many slots."""
+    """Returns the named workloads at their published sizes, for a server with this many slots."""
     everything = (
         workday(seed, salt),
         swarm(seed, salt),

@@ -28,7 +28,7 @@ def opencode_config(target: Target) -> str:
 
 
 def codex_config(target: Target) -> str:
-    """A JSON string of printable characters is a TOML string too."""
+    """Returns Codex's configuration as TOML. Strings are quoted as JSON, which for printable text is TOML too."""
     return f"""\
 model = {_json(target.model)}
 model_provider = "usher"
@@ -112,7 +112,7 @@ def aider_config(target: Target) -> str:
 
 
 def aider_metadata(target: Target) -> str:
-    """aider takes a context size from a file only."""
+    """Returns aider's model metadata as JSON, since aider takes a context size only from that file."""
     limits = {"max_input_tokens": target.context_tokens, "max_output_tokens": _output(target.context_tokens)}
     entry = {f"openai/{target.model}": limits | {"litellm_provider": "openai", "mode": "chat"}}
     return json.dumps(entry, ensure_ascii=False)
@@ -149,12 +149,15 @@ CLIENTS = {
 
 
 def _output(context_tokens: int) -> int:
-    """Clients take this off the context, so their defaults would leave a small one no room."""
+    """Returns the limit on a reply's tokens: a quarter of the context, up to `_MAX_OUTPUT_TOKENS`.
+
+    Clients take this limit off the context, so their defaults would leave no room in a small context.
+    """
     return min(context_tokens // 4, _MAX_OUTPUT_TOKENS)
 
 
 def _exports(variables: Mapping[str, object]) -> str:
-    """Without comments: an interactive zsh would run them."""
+    """Returns shell lines that export the variables. They have no comments, which an interactive zsh would run."""
     return "\n".join(f"export {name}={shlex.quote(str(value))}" for name, value in variables.items())
 
 

@@ -13,7 +13,7 @@ from proxy.llama.client import Json, Llama, Refused, bearer, open_session
 
 _ANSWER_S = 20
 _LOAD_S = 900
-_NO_KEY = "none"  # clients insist on one
+_NO_KEY = "none"  # clients insist on having a key
 _NOT_FOR_CHAT = frozenset(("--embedding", "--embeddings", "--rerank", "--reranking"))
 
 
@@ -34,7 +34,10 @@ class Target:
 async def read_target(
     url: str, key: str | None, wanted: str | None, context_tokens: int | None, *, lists_models: bool
 ) -> Target:
-    """Loads no model but the chosen one."""
+    """Asks the proxy for its models, chooses one, and finds its context size. It loads no other model.
+
+    With `lists_models`, the result also has the other models and their context sizes.
+    """
     async with open_session() as session, asyncio.timeout(_ANSWER_S) as deadline:
         proxy = Llama(session, url, bearer(key))
         models = _models_in(await proxy.get("/v1/models"), url)
@@ -60,7 +63,7 @@ async def read_target(
 
 
 def listed_context(model: Json) -> int | None:
-    """One slot's context size, if an entry of `/v1/models` tells it."""
+    """Returns one slot's context size from an entry of `/v1/models`, or None if the entry does not tell it."""
     match model:
         case {"meta": {"n_ctx": int(tokens)}} if tokens > 0:
             return tokens
@@ -112,7 +115,7 @@ def _choose(models: list[Json], wanted: str | None) -> Json:
 
 
 def _is_loaded(model: Json) -> bool:
-    """Only a router gives a status."""
+    """Tells whether a listed model is loaded or sleeping. Only a router gives a status, so others count as loaded."""
     return not isinstance(model.get("status"), dict) or model["status"].get("value") in ("loaded", "sleeping")
 
 

@@ -1,4 +1,4 @@
-"""One command line that mends what flags can mend. It never shrinks a context or takes away images."""
+"""Recommends one command line that mends what flags can mend. It never shrinks a context or takes away images."""
 
 import shlex
 from collections.abc import Sequence
@@ -15,14 +15,17 @@ _SAVE_FOLDER = "usher-slots"
 
 @dataclass(frozen=True)
 class Advice:
-    with_usher: str  # it leaves out what `usher run` adds by itself
+    with_usher: str  # the command under `usher run`, without the flags that `usher run` adds by itself
     command: str  # for a server that is started in another way
     flags: list[str]
     notes: list[str]
 
 
 def advise(report: Report, props: Json, command: Sequence[str]) -> Advice:
-    """`command` is the server's own command line, where the doctor started it."""
+    """Builds the recommended command lines and their notes from a report.
+
+    `command` is the server's own command line if the doctor started the server, and is empty otherwise.
+    """
     flags: Flags = {}
     notes = []
     server = ServerCommand(command or _as_observed(report, props))
@@ -63,7 +66,7 @@ def _as_observed(report: Report, props: Json) -> list[str]:
 
 
 def _hide_keys(command: list[str]) -> list[str]:
-    """Reports get pasted into bug trackers."""
+    """Replaces the API key and the Hugging Face token in a command with KEY, since reports get pasted in public."""
     before = ["", *command]
     return [
         "KEY" if flag in ("--api-key", "--hf-token", "-hft") else word

@@ -1,4 +1,4 @@
-"""The first token's log-probabilities: a far sharper test of sameness than greedy text."""
+"""Compares answers by their first token's log-probabilities, a far sharper test of sameness than greedy text."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Answer:
         return all(map(math.isfinite, self.logprobs.values()))
 
     def distance(self, other: "Answer") -> float:
-        """The largest change in the log-probability of a token that either answer finds likely."""
+        """Returns the largest change in the log-probability of a token that either answer finds likely."""
         return max(self._drop_in(other), other._drop_in(self))
 
     def _drop_in(self, other: "Answer") -> float:

@@ -10,7 +10,7 @@ from proxy.commands.doctor.report import Inconclusive, NotChecked, Outcome, Repo
 from proxy.commands.doctor.server import ExaminedServer
 from proxy.llama.client import Refused, Unreachable
 
-# In order: later checks read earlier outcomes, and non-finite logits can spoil whatever follows them.
+# The order matters: later checks read earlier outcomes, and non-finite logits can spoil whatever follows them.
 CHECKS: dict[str, Callable[[ExaminedServer, Report], Awaitable[Outcome]]] = {
     "single-slot": slots.single_slot,
     "split-batches": batches.split_batches,

@@ -1,4 +1,4 @@
-"""A report, for people."""
+"""Prints the doctor's report in a terminal."""
 
 from rich.console import Console
 from rich.table import Table

@@ -15,7 +15,7 @@ from proxy.llama.server_command import PrivateAddress, spelled_for_server
 
 @contextmanager
 def launched(command: Sequence[str], env: Mapping[str, str], *, with_saving: bool) -> Iterator[str]:
-    """The URL of the running server. It is stopped on the way out, also by Ctrl-C or SIGTERM."""
+    """Starts the server, and yields its URL. The server is stopped on the way out, also after Ctrl-C or SIGTERM."""
     with tempfile.TemporaryDirectory(prefix="usher-doctor-") as folder:
         address = PrivateAddress()
         flags = address.words

@@ -20,12 +20,12 @@ _RUN = "Start the server with `usher run`, which"
 class _Turn:
     line: int
     last_line: int = 0
-    held_before: int = 0  # by its slot
+    held_before: int = 0  # the tokens that its slot held before this turn
     similarity: float | None = None  # the share of its prompt that the slot held, if it was picked for that
     prefilled: int = 0
     prefill_s: float = 0.0
     generated: int = 0
-    size: int = 0  # of its prompt, once it has ended
+    size: int = 0  # the tokens of its prompt, known once the turn has ended
 
     @property
     def reused(self) -> int:
@@ -36,16 +36,19 @@ class _Turn:
         return round((self.similarity or 0) * self.size)
 
     def changed(self) -> int:
-        """The tokens that the slot gave up for a prompt that parts from it, as far as as many were prefilled."""
+        """Returns how many tokens the slot gave up because the prompt parts from what the slot held.
+
+        The count is at most the number of prompt tokens after the point where the two part.
+        """
         known = max(self.shared, self.reused)
         return min(self.held_before - known, self.size - known) if self.similarity is not None else 0
 
     def rolled_back(self) -> int:
-        """The tokens that the slot held and the prompt shared, and that were prefilled all the same."""
+        """Returns how many tokens were prefilled although the slot held them and the prompt shared them."""
         return self.shared - self.reused
 
     def cold(self) -> int:
-        """The tokens of a prompt for which neither a slot nor the RAM cache held much."""
+        """Returns the prefilled tokens if neither a slot nor the RAM cache held much of the prompt, and else 0."""
         return self.prefilled if self.similarity is None and 2 * self.reused < self.size else 0
 
 

@@ -19,7 +19,7 @@ class Finding:
     summary: str
     fix: str
     measurement: dict[str, Any]
-    seconds: float | None = None  # what it has cost, where a log shows that
+    seconds: float | None = None  # the time that the problem has cost, where a log shows that
 
 
 @dataclass(frozen=True)

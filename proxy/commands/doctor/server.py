@@ -25,7 +25,7 @@ _WORDS = (
 class ExaminedServer:
     llama: Llama
     props: Json
-    slots: list[int]  # the ones that were idle at the start; no other is ever pinned
+    slots: list[int]  # the slots that were idle at the start, or all if none was; no other is ever pinned
     words: list[int]
     force: bool
     shows_slots: bool
@@ -51,7 +51,10 @@ class ExaminedServer:
         return self.slots[0], self.slots[1]
 
     async def claim(self, slot: int) -> int:
-        """Returns once the slot is idle. Pinning a busy one can leak a prompt into someone else's answer."""
+        """Returns the slot once it is idle. Without `force`, a busy slot raises DoctorError instead.
+
+        Pinning a busy slot can leak a prompt into someone else's answer.
+        """
         while await self.is_busy(slot):
             if not self.force:
                 raise DoctorError("Another client began to use the server. Try again when it is idle, or add --force.")
@@ -76,7 +79,10 @@ class ExaminedServer:
         return Answer.parse(await self.llama.post("/completion", body | self.generating(generate)))
 
     def generating(self, tokens: int) -> Json:
-        """Forces whole words: the server reports nothing for half a character. Log-probabilities stay the model's."""
+        """Returns the request fields that generate `tokens` tokens, each forced to be the same whole word.
+
+        The server reports nothing for half a character. The log-probabilities stay the model's own.
+        """
         return {"n_predict": tokens, "temperature": 0, "logit_bias": [[self.words[1], 1000]]}
 
     async def overwrite(self, slot: int) -> None:
@@ -89,11 +95,11 @@ class ExaminedServer:
     async def restore(self, slot: int, *, drop_checkpoints: bool = True) -> None:
         if drop_checkpoints:
             await self.overwrite(slot)
-        await self.llama.erase(await self.claim(slot))  # some builds abort on a restore without it
+        await self.llama.erase(await self.claim(slot))  # some builds abort on a restore without this
         await self.llama.restore(slot, SNAPSHOT)
 
     async def discharge(self) -> None:
-        """Leaves no checkpoint of ours in a slot, and shrinks the snapshot, which no call can delete."""
+        """Cleans up: overwrites the doctor's checkpoints, and shrinks its snapshot, which no call can delete."""
         with suppress(ServerError):  # the report matters more
             for slot in self.slots:
                 await self.overwrite(slot)
@@ -102,7 +108,10 @@ class ExaminedServer:
 
 
 async def server_behind(proxy: Llama) -> str | None:
-    """None unless this is the proxy. Raises DoctorError where its server must be named, or is out of reach."""
+    """Returns the URL of the server behind a llama-usher proxy, or None if the address is no such proxy.
+
+    Raises DoctorError if the proxy has several servers, so that one must be named, or if its server is out of reach.
+    """
     try:
         urls = [str(each["url"]) for each in (await proxy.get_soon("/usher/status"))["upstreams"]]
     except (ServerError, TypeError, KeyError):
@@ -115,7 +124,10 @@ async def server_behind(proxy: Llama) -> str | None:
 
 
 async def connect(llama: Llama, force: bool) -> ExaminedServer:
-    """Changes nothing on the server. Raises DoctorError, with the cause, for one that cannot be examined."""
+    """Reads a server's properties and slots, and returns it ready to be examined. Nothing on it is changed.
+
+    Raises DoctorError, with the cause, for a server that cannot be examined.
+    """
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             props = await _read_props(llama)

@@ -43,7 +43,10 @@ class Tally:
 
 
 class _Cases:
-    """Each case reaches the first of `prompts`, or several, by a fragile route, and returns the answers in order."""
+    """The soak's cases. Each computes the first of `prompts`, or several, in a fragile way, and returns the answers.
+
+    The answers are in the order of `prompts`.
+    """
 
     def __init__(self, server: ExaminedServer) -> None:
         self.server = server
@@ -81,7 +84,10 @@ class _Cases:
 
 
 async def soak(server: ExaminedServer, runs: int, tolerance: float, progress: Progress, label: str) -> Tally:
-    """One run is every case once. It fails if any case does."""
+    """Runs every case `runs` times, compares each answer with a cold run's, and returns the tally.
+
+    One run is every case once, and a run fails if any of its cases does.
+    """
     bar = progress.add_task(label, total=runs)
     tally, cases = Tally(), _Cases(server)
     routes: dict[str, Callable[[], Awaitable[list[Answer]]]] = {
@@ -123,7 +129,7 @@ async def soak(server: ExaminedServer, runs: int, tolerance: float, progress: Pr
 
 
 async def _cold_answer(server: ExaminedServer, prompt: list[int], tolerance: float) -> Answer | None:
-    """A cold run can be the flaky one, so two must agree. None if no two do."""
+    """Returns an answer on which two cold runs agree, or None if no two do. One cold run alone could be flaky."""
     seen: list[Answer] = []
     for _ in range(_COLD_ATTEMPTS):
         try:

@@ -17,7 +17,7 @@ _FIX = (
 
 
 def soak_report(tallies: dict[str, Tally]) -> tuple[Report, Json]:
-    """The report, and the figures behind it. `tallies` has the baseline and one entry per setting."""
+    """Returns the report on the soaks, and the figures behind it. `tallies` has the baseline and each setting."""
     report = Report()
     for setting, tally in tallies.items():
         where = f"{setting}: " if len(tallies) > 1 else ""

@@ -38,9 +38,9 @@ class Start:
 
 
 def _opencode(target: Target, program: Sequence[str], args: Sequence[str]) -> Start:
-    """Uses the variable that OpenCode merges over its files.
+    """Configures OpenCode through the variable that it merges over its files.
 
-    OpenCode 2 gets a server of its own, since its shared one keeps the environment that it was started with.
+    OpenCode 2 gets a server of its own, since its shared server keeps the environment that it was started with.
     """
     variable, config = "OPENCODE_CONFIG_CONTENT", configs.opencode_config(target)
     if own := os.environ.get(variable):
@@ -61,13 +61,19 @@ def _codex(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Sta
 
 
 def _claude(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Start:
-    """Gives the variables as settings too, since an `env` in the person's settings would override the environment."""
+    """Configures Claude Code through variables, and gives the same variables in a settings file too.
+
+    Without that file, an `env` in the person's settings would override the environment.
+    """
     variables = configs.claude_variables(target) | dict.fromkeys(_CLAUDE_EMPTIED, "")
     return Start(variables, ["--settings", str(private_file("claude", target, {"env": variables}))])
 
 
 def _qwen(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Start:
-    """Stands in for the machine's settings file, the only one that overrides the person's, and keeps what it holds."""
+    """Configures Qwen Code through a stand-in for the machine's settings file, which keeps what that file holds.
+
+    The machine's file is the only one that overrides the person's.
+    """
     config = json.loads(configs.qwen_config(target))
     variables: dict[str, str] = config.pop("env")
     machines = Path(os.environ.get("QWEN_CODE_SYSTEM_SETTINGS_PATH") or system.qwen_folder() / "settings.json")
@@ -80,7 +86,7 @@ def _qwen(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Star
 
 
 def _pi(target: Target, _program: Sequence[str], args: Sequence[str]) -> Start:
-    """Loads an extension, since pi takes a provider only from one or from the person's `models.json`."""
+    """Configures pi through an extension, the only source of providers besides the person's `models.json`."""
     if not _PI_COMMANDS.isdisjoint(args[:1]):
         return Start({})
     provider = json.loads(configs.pi_config(target))["providers"]["usher"]
@@ -104,7 +110,7 @@ AGENTS = {
 
 
 def _major_version(program: Sequence[str]) -> int:
-    """Returns 0 if the program does not tell it."""
+    """Returns the major version that the program prints for `--version`, or 0 if it prints none."""
     printed = subprocess.run([*program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
     version = re.search(rb"(\d+)\.\d+\.\d+", printed.stdout)
     return int(version[1]) if version else 0

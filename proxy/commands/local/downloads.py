@@ -9,7 +9,7 @@ CONDA_BUILD = 9222
 
 
 def conda_server() -> Path:
-    """The path of conda-forge's llama-server, installed on first use."""
+    """Returns the path of conda-forge's llama-server, which is installed on first use."""
     prefix = cache_dir() / f"llama.cpp-b{CONDA_BUILD}"
     finished = prefix / ".installed"
     if not finished.exists():

@@ -19,7 +19,7 @@ SHAPE = 576, 1536, 9, 3, 30  # as `start_model` takes it
 
 
 def smol_model() -> Path:
-    """The path of the model, downloaded and converted on first use."""
+    """Returns the path of the model, which is downloaded and converted on first use."""
     path = cache_dir() / "smol.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +32,7 @@ def tokenizer_file() -> Path:
 
 
 def vocabulary() -> tuple[list[str], list[str], set[int]]:
-    """Tokens by id, BPE merges, and the ids of the control tokens."""
+    """Returns SmolLM2's tokens in the order of their ids, its BPE merges, and the ids of its control tokens."""
     spec = json.loads(tokenizer_file().read_bytes())
     tokens = sorted(spec["model"]["vocab"], key=spec["model"]["vocab"].get)
     merges = [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
@@ -42,7 +42,7 @@ def vocabulary() -> tuple[list[str], list[str], set[int]]:
 def start_model(
     name: str, arch: str, shape: tuple[int, ...], context: int, tags: Sequence[str] = ()
 ) -> gguf.GGUFWriter:
-    """A GGUF header with SmolLM2's vocabulary and the tool-calling template."""
+    """Returns a GGUF writer whose header has this shape, SmolLM2's vocabulary and the tool-calling template."""
     width, ffn, heads, kv_heads, layers = shape
     tokens, merges, control = vocabulary()
     out = gguf.GGUFWriter(None, arch)
@@ -75,7 +75,10 @@ def start_model(
 def write_model(
     path: Path, out: gguf.GGUFWriter, tensors: dict[str, NDArray[np.floating]], *, f32: str | None = None
 ) -> None:
-    """Matrices are stored in 16 bits, but for those with `f32` in their name."""
+    """Adds the tensors to `out`, and writes the model to `path`.
+
+    Matrices are stored in 16 bits. Vectors, and matrices whose name contains the text `f32`, keep 32 bits.
+    """
     for name, values in tensors.items():
         keep_f32 = values.ndim == 1 or (f32 is not None and f32 in name)
         out.add_tensor(name, values.astype(np.float32 if keep_f32 else np.float16))
@@ -88,7 +91,7 @@ def write_model(
 
 
 def weights() -> dict[str, NDArray[np.floating]]:
-    """The publisher's tensors, under their names in a GGUF file."""
+    """Returns the publisher's tensors, under the names that they have in a GGUF file."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, SHAPE[-1])
     tensors: dict[str, NDArray[np.floating]] = {}
     for name, raw in safetensors.deserialize(Path(hf_hub_download(REPO, "model.safetensors")).read_bytes()):  # type: ignore[no-untyped-call]

@@ -165,7 +165,10 @@ def _manage(settings: Settings, command: ServerCommand) -> tuple[Settings, Manag
 
 
 def _refuse_misplaced_options(words: tuple[str, ...]) -> None:
-    """Only where the command is the server itself: a script may have flags of any name."""
+    """Raises a usage error if one of the proxy's options stands among the server's flags.
+
+    The check applies only where the command is the server itself, since a script may have flags of any name.
+    """
     own = {each.opts[0] for each in run.params if isinstance(each, Option)}
     own &= {word.partition("=")[0] for word in words}
     if own and is_server(words) and (misplaced := own - ServerCommand(words).offered_flags):

@@ -75,7 +75,10 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
 
 
 async def _announce(app: App, addresses: list[str], managed: ManagedServer | None) -> None:
-    """Ends a start's lines with the address to use, so that nobody takes the server's private port for it."""
+    """Logs the addresses to use once the proxy is ready.
+
+    They end the lines of a start, so that nobody takes the server's private port for the address to use.
+    """
     await app.wait_until_tested()
     if managed is not None:
         await managed.output.show_all()
@@ -85,7 +88,7 @@ async def _announce(app: App, addresses: list[str], managed: ManagedServer | Non
 
 async def _listen(app: App, stack: contextlib.AsyncExitStack) -> list[str]:
     """Opens the listeners, and returns their addresses with the prefix."""
-    # A quarter of the descriptors, since each running request takes two.
+    # Idle connections may take a quarter of the descriptors, since each running request takes two.
     idle = IdleConnections(app.fleet.settings.client_timeout, system.raise_open_file_limit() // 4)
     runner = web.AppRunner(
         app.web_application(idle.middleware),
@@ -122,7 +125,10 @@ async def _listen(app: App, stack: contextlib.AsyncExitStack) -> list[str]:
 
 
 def _bound_socket(host: str, front: Front) -> socket.socket | None:
-    """Alone, the server's `::` also takes IPv4."""
+    """Returns a socket on `::` that also takes IPv4, as llama-server's does when `::` is its only host.
+
+    Returns None unless the proxy stands in for the server.
+    """
     if not front.is_drop_in:
         return None
     return socket.create_server(

@@ -34,7 +34,10 @@ async def split_batches(server: ExaminedServer, _: Report) -> Outcome:
 
 
 async def _count_batches(server: ExaminedServer, path: str, body: Json) -> int:
-    """The server reports progress once per batch, so this needs no --metrics and ignores other clients."""
+    """Sends a request with the cache off, and returns the number of batches in which its prompt was prefilled.
+
+    The server reports progress once per batch, so the count needs no --metrics and ignores other clients.
+    """
     body |= {"id_slot": await server.claim(server.slots[0]), "cache_prompt": False, "return_progress": True}
     reports = [event.get("prompt_progress", {}) async for event in server.llama.stream(path, body)]
     batches = len({report["processed"] for report in reports if report.get("processed")})

@@ -39,7 +39,10 @@ async def idle_slots_cleared(server: ExaminedServer, _: Report) -> Outcome:
 
 
 async def shared_pool(server: ExaminedServer, report: Report) -> Outcome:
-    """No route tells the pool's size, so this looks for cheap signs of sharing before it fills every slot."""
+    """Checks whether the slots share one pool of context.
+
+    No route tells the pool's size, so the check looks for cheap signs of sharing before it fills every slot.
+    """
     slots, context = server.total_slots, server.context
     measurement = {"slots": slots, "context_per_slot": context}
     if slots == 1:
@@ -65,7 +68,10 @@ async def shared_pool(server: ExaminedServer, report: Report) -> Outcome:
 
 
 async def _neighbour_moves_rounding(server: ExaminedServer) -> bool:
-    """In a shared pool a neighbour shifts a prompt's cells, and with them the order in which attention sums."""
+    """Tells whether one slot's logits change, repeatably, with the number of tokens that another slot holds.
+
+    In a shared pool a neighbour shifts a prompt's cells, and with them the order in which attention sums.
+    """
     slot, neighbour = server.two_slots()
     prompt, answers = server.prompt(80), []
     for other in server.slots:

@@ -8,7 +8,10 @@ _RESTORED_TOKENS = 256
 
 
 async def saving_obstacle(server: ExaminedServer) -> Refused | None:
-    """Why a slot cannot be saved. Only a real save tells: a projector or a read-only folder shows no sooner."""
+    """Tries to save a slot, and returns the server's refusal, or None if the save works.
+
+    Only a real save tells: a projector or a read-only folder shows no sooner.
+    """
     await server.overwrite(server.slots[0])
     try:
         await server.save(server.slots[0])
@@ -58,7 +61,10 @@ async def restore_useless(server: ExaminedServer, report: Report) -> Outcome:
 
 
 async def stale_checkpoints(server: ExaminedServer, report: Report) -> Outcome:
-    """Rewinds a restored slot twice: once clean, once after another prompt left a checkpoint in reach."""
+    """Checks whether a restored slot rolls back to a checkpoint of the prompt that it held before.
+
+    It rewinds a restored slot twice: once clean, and once after another prompt has left a checkpoint in reach.
+    """
     slot = server.slots[0]
     saved = await _save_a_prompt(server, report)
     shared = len(saved) - 16

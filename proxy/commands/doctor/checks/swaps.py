@@ -41,7 +41,10 @@ class _Bystander:
             await asyncio.sleep(0.002)
 
     async def watch(self, llama: Llama, prompt: list[int]) -> tuple[float, Prefilled]:
-        """The longest wait for a token, in seconds, while the server handles `prompt` in a slot of its own choice."""
+        """Has the server prefill `prompt` in a slot of its own choice, while this stream is watched.
+
+        Returns the stream's longest wait for a token, in seconds, and the result of the prefill.
+        """
         await self.wait_for_tokens(2)
         last = len(self.arrivals) - 1
         result = await llama.prefill(prompt, None)
@@ -100,7 +103,10 @@ async def _returns_from_ram(server: ExaminedServer, prompt: list[int], slot: int
 
 
 async def _time_swaps(server: ExaminedServer, bystander: _Bystander, tokens: int, slot: int) -> float:
-    """What swapping a prompt of this size out, or back in, adds to the gap that any small request causes."""
+    """Returns the seconds that swapping a prompt of this size out, or back in, adds to another stream's gap.
+
+    The gap that any small request causes is taken off.
+    """
     prompt, outward, inward, usual = server.prompt(tokens), [], [], []
     await server.prefill(prompt, slot, cold=True)
     for repeat in range(_ROUNDS):
