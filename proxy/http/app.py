@@ -43,7 +43,7 @@ _NOT_FOUND = {"error": {"message": "File Not Found", "type": "not_found_error", 
 _LOADING = {"error": {"message": "Loading model", "type": "unavailable_error", "code": 503}}
 _LOOK_S = 0.1
 _LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1", "localhost")
-# Any other path may hold a client's token.
+# Only a path of this form is shown on the page, since any other may hold a client's token.
 _USUAL_PATH = re.compile(r"(/(v1|api|openai|anthropic|chat|completions?|responses|messages|infill)?)+")
 
 
@@ -139,7 +139,7 @@ class App:
 
     async def _proxy(self, request: web.Request) -> web.StreamResponse:
         request = slot_routes.in_plain_spelling(request, self._front.prefix)
-        if (prefix := self._front.prefix) and request.method != "OPTIONS":  # which the server answers on any path
+        if (prefix := self._front.prefix) and request.method != "OPTIONS":  # the server answers OPTIONS on any path
             if not request.rel_url.raw_path.startswith(f"{prefix}/"):
                 return await self._not_found(request)
             request = request.clone(rel_url=URL(request.rel_url.raw_path_qs.removeprefix(prefix), encoded=True))
@@ -161,12 +161,12 @@ class App:
                 recording.leave()
         if not task.cancelled():
             task.result()
-        else:  # stopped, which the server shows as a stream that simply ends
+        else:  # the stream was stopped, which the server shows as a stream that simply ends
             await recording.open(200, {"Content-Type": "text/event-stream"})
         return recording.response
 
     async def _not_found(self, request: web.Request) -> web.Response:
-        """Outside its prefix the server has no routes, but it checks the key first."""
+        """Answers a path outside the API prefix as the server would: with 404, or with 401 for a wrong key."""
         is_open = request.path in ("/", "/health", "/v1/health")
         if is_open or await self.fleet.may_see_status(headers.credentials_of(request.headers)):
             return _json(_NOT_FOUND, 404)
@@ -193,7 +193,10 @@ class App:
                 self._history.add(trace, status.lasting_record(trace))
 
     def _note_wrong_url(self, request: web.Request) -> None:
-        """A client whose base URL is wrong would otherwise leave no trace."""
+        """Puts a 404 for a generation route on the page and in the log, with advice on the client's base URL.
+
+        A client whose base URL is wrong would otherwise leave no trace.
+        """
         if not request.path.endswith(tuple(dialects.BY_PATH)):
             return
         trace, is_doubled = self.fleet.driver.journal.start("other"), request.path.startswith("/v1/v1/")
@@ -232,7 +235,10 @@ class App:
             return await Exchange(incoming, self.fleet, trace).run()
 
     async def _record(self, incoming: Incoming, recording: Recording) -> None:
-        """As on the server, any request under a stream's name ends that stream."""
+        """Starts to keep a resumable stream under its name, if the servers can resume streams.
+
+        As on the server, any request under a stream's name first ends the earlier stream of that name.
+        """
         sent = incoming.request.headers
         owner, name = self.fleet.owner_of(sent), sent[headers.RESUME_HEADER]
         self._recordings.stop(owner, name)

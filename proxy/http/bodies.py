@@ -1,4 +1,4 @@
-"""Request bodies: reading them within the limits, and the one change that the proxy makes to them."""
+"""Request bodies: reading and parsing them within the limits, and appending the proxy's fields to them."""
 
 import asyncio
 import codecs
@@ -33,7 +33,7 @@ class Budget:
     """The bytes of all requests and replies that are held in memory at one time."""
 
     def __init__(self, limit: int, reclaim: Callable[[], bool]) -> None:
-        """`reclaim` frees something that is only kept in case, and says whether there was any."""
+        """Sets the limit in bytes. `reclaim` frees something that can be spared, and says whether it found any."""
         self.limit, self.reclaim = limit, reclaim
         self.used = 0
 
@@ -61,12 +61,15 @@ class Share:
         self.used += size
 
     def take_estimate(self, size: int) -> None:
-        """It is capped, so that a request that runs alone still has room for its body and its reply."""
+        """Takes an estimated size from the budget, but never so much that this share exceeds half of the limit.
+
+        The cap leaves a request that runs alone room for its body and its reply.
+        """
         self.take(min(size, max(0, self._budget.limit // 2 - self.used)))
 
 
 async def read_body(request: web.BaseRequest, settings: Settings, share: Share) -> bytes:
-    """Decompressed, if it was compressed."""
+    """Reads a request's body, decompressed, and counts it in `share`. Raises ProxyError if it breaks a limit."""
     limit = settings.max_body_size
     too_large = f"the request body is larger than {limit} bytes (--max-body-size)"
     if (request.content_length or 0) > limit:
@@ -91,12 +94,15 @@ async def read_body(request: web.BaseRequest, settings: Settings, share: Share) 
 
 
 def json_text(body: bytes) -> bytes:
-    """llama-server's parser skips a BOM, and stops at a NUL byte."""
+    """Returns the part of a body that llama-server parses: the server skips a BOM, and stops at a NUL byte."""
     return body.removeprefix(codecs.BOM_UTF8).partition(b"\0")[0]
 
 
 async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
-    """A body of many small values takes far more memory than its bytes, so that is counted before it is parsed."""
+    """Parses a body as a JSON object. Raises ProxyError if it is malformed, too deep or too large.
+
+    A body of many small values takes far more memory than its bytes, so that memory is counted before the parsing.
+    """
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in body[:2]:
         raise ProxyError(Code.BAD_REQUEST, "the request body is UTF-16 or binary; it must be JSON in UTF-8")
     text = json_text(body)
@@ -112,12 +118,12 @@ async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
 
 
 async def aside(body: bytes, work: Callable[[], _Result]) -> _Result:
-    """Work on a large body runs in a thread, so that the streams go on."""
+    """Runs `work` and returns its result. For a large body it runs in a thread, so that the streams go on."""
     return await asyncio.to_thread(work) if len(body) > _LARGE_BYTES else work()
 
 
 def named_model(body: bytes) -> str:
-    """Builds nothing of the body's other values."""
+    """Returns a body's `model`, or "" if it has none or is malformed. The body's other values are not built."""
     try:
         return msgspec.json.decode(json_text(body), type=_Named).model
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
@@ -133,7 +139,7 @@ def named_reply(body: bytes) -> str:
 
 
 def with_fields(body: bytes, fields: Json) -> bytes:
-    """Appends them, and so leaves every other byte alone. Of two equal keys the server takes the last."""
+    """Appends fields to a JSON body, and leaves every other byte alone. Of two equal keys the server takes the last."""
     if not fields:
         return body
     text = json_text(body)
@@ -141,13 +147,16 @@ def with_fields(body: bytes, fields: Json) -> bytes:
 
 
 def integer(body: Json, *names: str) -> int | None:
-    """The first of these fields that is set, as llama-server reads it: fractions are cut, and 32 bits wrap."""
+    """Returns the first of these fields that is set, or None if there is none or it is no number.
+
+    The number is read as llama-server reads it: a fraction is cut off, and the value wraps at 32 bits.
+    """
     value = next((body[name] for name in names if body.get(name) is not None), None)
     return (int(value) + 2**31) % 2**32 - 2**31 if isinstance(value, int | float) else None
 
 
 def _values_bytes(text: bytes) -> int:
-    """The memory that the parsed values take, apart from the text of the strings."""
+    """Estimates the memory that the parsed values will take, apart from the text of the strings."""
     size = 0
     unescaped, is_in_string = text.replace(b"\\\\", b"").replace(b'\\"', b""), False
     for start in range(0, len(unescaped), _LARGE_BYTES):

@@ -1,4 +1,4 @@
-"""The reply to one client: writes with a deadline, keep-alives, and ends that cannot be mistaken for each other."""
+"""Writes the reply to one client, with deadlines and keep-alives. A reply that is cut never looks complete."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -24,7 +24,7 @@ class Downstream:
         self.is_open = self.is_resumable = False
         self.response = web.StreamResponse()
         self.own_headers: Callable[[], Mapping[str, str]] = dict
-        self.has_content = False  # from here on the request cannot be tried again
+        self.has_content = False  # once this is set, the request cannot be tried again
 
     @property
     def is_between_events(self) -> bool:
@@ -64,7 +64,7 @@ class Downstream:
         await self._in_time(self.response.write_eof)
 
     def cut(self) -> None:
-        """Closes without the end of the body, so that no client takes what it got for a whole answer."""
+        """Closes the connection without ending the body, so that no client takes what it got for a whole answer."""
         if self._request.transport is not None:
             self._request.transport.close()
 
@@ -74,7 +74,10 @@ class Downstream:
         event: Callable[[], bytes],
         early_headers: Callable[[], Awaitable[Mapping[str, str] | None]],
     ) -> None:
-        """Runs until cancelled. `early_headers` gives None while the server might still refuse the request."""
+        """Opens the stream early, and writes `event()` after each `interval_s` of silence, until cancelled.
+
+        `early_headers` gives the headers to open with, or None while the server might still refuse the request.
+        """
         await asyncio.sleep(first_s := min(interval_s, EARLY_HEADERS_S))
         try:
             while True:

@@ -51,7 +51,7 @@ class Exchange(RoutedClient):
         trace.client = self._profile.name
 
     async def run(self) -> None:
-        """Raises Refused for the server's own error, and ProxyError for one of the proxy's."""
+        """Serves the request to its end. Raises Refused for the server's own error, and ProxyError for the proxy's."""
         keeping_alive = self._start_keep_alive()
         try:
             upstreams = await self.upstreams()
@@ -109,7 +109,7 @@ class Exchange(RoutedClient):
         reply = "".join(self._relay.pieces[: run and run + 2])
         tokens = (tokens + pack(await llama.tokenize(reply, add_special=False)))[: connection.context_tokens - 3]
         tokens = pack(token for token in tokens[-REPLAYED_TOKENS:] if token >= 0) if run else tokens
-        # A last token that breaks the run, since older builds abort on a prompt that the slot holds to its end.
+        # Add a last token that breaks the run, since older builds abort on a prompt that the slot holds to its end.
         return tokens + pack([int(tokens[-1] == 0)])
 
     def clear_run(self, run: int) -> None:
@@ -129,7 +129,7 @@ class Exchange(RoutedClient):
 
     @property
     def _client(self) -> str:
-        """Tells one program from another."""
+        """A text that tells one client program from another: its key's hash, its dialect and its user agent."""
         agent = self._incoming.request.headers.get("User-Agent", "")[:100]
         return f"{self.trace.owner} {self._incoming.dialect.name} {agent}"
 
@@ -183,7 +183,7 @@ class Exchange(RoutedClient):
         await self._downstream.end()
 
     async def _tokens(self, connection: Connection) -> Tokens:
-        """Empty if the proxy cannot reproduce the prompt."""
+        """Returns the prompt's tokens, rendered if need be. They are empty if the proxy cannot reproduce the prompt."""
         if self._chat is not None and (self._rendered is None or self._rendered[0] is not connection):
             with contextlib.suppress(Refused):
                 await self.accepts_rendering((await connection.renderer.render(self._chat))[0], connection)
@@ -197,7 +197,7 @@ class Exchange(RoutedClient):
             return
         self._rendered = connection, pack()
         if dialect.count_route is not None:
-            if self._relay is not None and self._relay.reply.is_finished:  # found out too late, as it would be again
+            if self._relay is not None and self._relay.reply.is_finished:  # the next check would be late too
                 connection.unrenderable_routes.add(dialect.name)
             why = "the server renders it differently, so such requests are only forwarded"
             warn_once("cannot reproduce a prompt", dialect.name, route=dialect.name, why=why)
@@ -232,7 +232,11 @@ class Exchange(RoutedClient):
         return asyncio.create_task(self._downstream.keep_alive(interval_s, event, self._early_headers))
 
     async def _early_headers(self) -> Mapping[str, str] | None:
-        """The key was checked before there was a connection. Agents compact on the 400 for an oversized prompt."""
+        """Returns the headers with which the stream may open early, or None while the server might still refuse.
+
+        Only the prompt's size is tested, since the key was checked before there was a connection. An oversized prompt
+        must get its 400, on which agents compact.
+        """
         if self._relay is not None and self._relay.accepted_headers is not None:
             return self._relay.accepted_headers
         if (connection := self.connection) is not None and self._incoming.prompt is not None:
@@ -243,6 +247,6 @@ class Exchange(RoutedClient):
 
 
 def _first_words(chat: Json) -> str:
-    """Of the user's own text. Reminders come before it, as parts of their own."""
+    """Returns the start of the first user message. Only its last part is read, since reminders come before that."""
     content = next((message.get("content") for message in chat["messages"] if message["role"] == "user"), "")
     return " ".join(text_of(content[-1:] if isinstance(content, list) else content)[:400].split())[:_FIRST_WORDS_CHARS]

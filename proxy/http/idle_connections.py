@@ -14,7 +14,10 @@ class IdleConnections:
         self._timers: dict[RequestHandler, asyncio.TimerHandle] = {}  # oldest first
 
     def watch(self, connection: RequestHandler) -> RequestHandler:
-        """It has `timeout_s` to send a request's headers. Beyond `limit` such connections, the oldest goes."""
+        """Closes the connection unless it sends a request's headers within `timeout_s`. Returns the connection.
+
+        If `limit` idle connections are watched already, the oldest is closed.
+        """
         if len(self._timers) >= self._limit:
             self._close(next(iter(self._timers)))
         self._timers[connection] = asyncio.get_running_loop().call_later(self._timeout_s, self._close, connection)
@@ -37,7 +40,7 @@ class IdleConnections:
 
     def _close(self, connection: RequestHandler) -> None:
         self._forget(connection)
-        # Later, because a connection that has only just been accepted has no transport to close yet.
+        # The close is deferred, because a connection that has only just been accepted has no transport to close yet.
         asyncio.get_running_loop().call_soon(connection.force_close)
 
     def _forget(self, connection: RequestHandler) -> None:

@@ -64,7 +64,7 @@ class Incoming:
 
     @property
     def width(self) -> int:
-        """The slots that it takes; 0 if that is unknown."""
+        """The number of slots that the request takes, or 0 if that is unknown."""
         choices = max(1, bodies.integer(self.fields, "n_cmpl", "n") or 1) if self.dialect.can_be_pinned else 1
         return choices if self.prompt is not None else 0
 
@@ -75,14 +75,14 @@ class Incoming:
 
     @property
     def stops_on_punctuation(self) -> bool:
-        """As NaN is sampled."""
+        """True if a stop word is one punctuation mark, alone or repeated, and so could match what NaN generates."""
         stop = self.fields.get("stop") or self.fields.get("stop_sequences")
         words = stop if isinstance(stop, list) else [stop]
         return any(isinstance(word, str) and len(set(word)) == 1 and word[0] in punctuation for word in words)
 
     @property
     def bound_tokens(self) -> int:
-        """A token has at least one byte."""
+        """An upper bound on the prompt's tokens, from the body's size: a token has at least one byte."""
         return len(self.body) + _TEMPLATE_TOKENS
 
     @property
@@ -98,5 +98,5 @@ class Incoming:
 
 
 def target_of(request: web.BaseRequest) -> str:
-    """The path and query alone: a host named in the request never decides where it goes."""
+    """Returns the request's path and query alone, so that a host named in it never decides where it goes."""
     return "/" + request.rel_url.raw_path_qs.removeprefix("/")

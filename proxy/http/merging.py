@@ -15,7 +15,7 @@ from proxy.upstream.template_check import layout_of
 
 
 async def as_the_template_takes_it(incoming: Incoming, fleet: Fleet, trace: Trace) -> Incoming:
-    """Returns the request itself, unless the template refuses it and takes it with its system messages merged."""
+    """Returns the request with its system messages merged, if the template takes it only so, or else unchanged."""
     prompt, dialect = incoming.prompt, incoming.dialect
     if prompt is None or prompt.fingerprint.is_raw or Feature.MERGING in fleet.settings.without:
         return incoming

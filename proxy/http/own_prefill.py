@@ -33,7 +33,10 @@ class OwnPrefill:
         self._seconds += seconds
 
     def show(self, llama: Llama, total: int, reused: int, held: int) -> None:
-        """Takes the progress of one of the proxy's calls. A slow client must not hold that call up."""
+        """Sends the progress of the proxy's prefill to a streaming client that asked for `return_progress`.
+
+        The events are sent in the background, since a slow client must not hold the prefill up.
+        """
         incoming, is_first = self._incoming, self._cached is None
         if not incoming.is_stream or incoming.fields.get("return_progress") is not True or held == self._held:
             return
@@ -47,7 +50,10 @@ class OwnPrefill:
                 self._sending = asyncio.create_task(self._send(llama))
 
     async def flush(self) -> None:
-        """Once the server has accepted the request, and before its own events."""
+        """Waits until all progress events are sent.
+
+        Call it once the server has accepted the request, and before the server's own events are relayed.
+        """
         if self._sending is not None:
             self._is_accepted.set()
             await self._sending
@@ -57,7 +63,7 @@ class OwnPrefill:
             self._sending.cancel()
 
     def add_to(self, data: bytes) -> bytes:
-        """An event or a whole reply, with the proxy's tokens counted as prefilled and not as cached."""
+        """Rewrites the counts in an event or a whole reply, so that the proxy's prefill is not shown as cached."""
         if not self._tokens:
             return data
         data = _edit(data, b"timings", self._edit_timings)
@@ -101,7 +107,10 @@ class OwnPrefill:
 
 
 def _edit(data: bytes, name: bytes, change: Callable[[Json], None]) -> bytes:
-    """Changes the last object of that name, which holds only numbers, and leaves every other byte alone."""
+    """Applies `change` to the last JSON object of that name in `data`, and leaves every other byte alone.
+
+    The object must hold only numbers.
+    """
     if (key := data.rfind(b'"%b":{' % name)) < 0:
         return data
     start = key + len(name) + 3

@@ -1,4 +1,4 @@
-"""Every route that the proxy does not steer. Those that take or change slots still wait until that is safe."""
+"""Passes on every route that the proxy does not steer. A request that takes or changes slots waits until it is safe."""
 
 import contextlib
 import re
@@ -40,7 +40,7 @@ async def relay(
     downstream: Downstream,
     see: Callable[..., None] | None = None,
 ) -> int:
-    """Returns the status. The caller ends the reply."""
+    """Sends the request on, copies the reply to the client, and returns its status. The caller ends the reply."""
     async with _opened(request, body, upstream.llama, keeps_stream=downstream.is_resumable) as response:
         await downstream.open(response.status, response.headers)
         async for chunk in response.content.iter_any():
@@ -113,7 +113,10 @@ async def _request_for(request: web.BaseRequest, body: bytes, share: bodies.Shar
 
 
 class _SlotUser(RoutedClient):
-    """Its whole reply is read before any is sent on, so that a slow client holds no slot."""
+    """A request that takes or changes slots outside the generation routes, such as an embedding or a slot action.
+
+    Its whole reply is read before any is sent on, so that a slow client holds no slot.
+    """
 
     reply: _Reply
 
@@ -133,7 +136,7 @@ class _SlotUser(RoutedClient):
         return Answered()
 
     async def count(self, connection: Connection) -> int:
-        """Its texts have no more tokens than the JSON around them."""
+        """Returns the tokens of the whole JSON body, as an upper bound on those of the texts in it."""
         return len(await connection.llama.tokenize(self._body.decode(errors="replace")))
 
     async def _fetch(self, llama: Llama) -> None:

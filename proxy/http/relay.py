@@ -29,7 +29,10 @@ _MALFORMED = (TypeError, KeyError, AttributeError)
 
 @dataclass(frozen=True, slots=True)
 class Remainder:
-    """What is still to be sent. It goes once the slot is free, so that the client's next turn finds it so."""
+    """The part of a reply that has not been sent to the client yet.
+
+    It is sent only once the slot is free, so that the client's next turn finds the slot free.
+    """
 
     headers: Mapping[str, str]
     data: bytes
@@ -53,7 +56,7 @@ class Relay:
         self._suspected_run: int | None = None
         self._token_at = 0.0
         self.reply = Reply()
-        self.pieces: list[str] = []  # of the generated text
+        self.pieces: list[str] = []  # the generated text, piece by piece
         self.accepted_headers: Mapping[str, str] | None = None  # once the server has begun a stream
         self.refusal: Refused | None = None
         self.remainder: Remainder | None = None
@@ -93,7 +96,10 @@ class Relay:
             self._watch.clear()
 
     def _ended(self, is_varied: bool, has_run: bool, looks_like_nan: bool) -> Answered:
-        """NaN ends a reply only at its limit, or by matching a stop word. Of several choices, any may hold it."""
+        """Returns the result of an ended reply, with the signs from which the engine decides on a check for NaN.
+
+        NaN ends a reply only at its limit, or by matching a stop word. Of several choices, any may hold NaN.
+        """
         limit, stops_on_nan = self._incoming.max_tokens, self._incoming.stops_on_punctuation
         is_in_limit = not self.reply.was_cut_off and (limit is None or self.reply.reply_tokens < limit)
         return replace(
@@ -118,7 +124,10 @@ class Relay:
         return self._ended(is_varied, self._is_single and ends_in_run(text), may_end_in_nan(text))
 
     async def _relay_stream(self, response: aiohttp.ClientResponse) -> bool:
-        """False if it was stopped for a check, which is free while the client has none of it."""
+        """Relays the stream's events, and holds back those that may be NaN. What is left becomes `remainder`.
+
+        Returns False if the stream was stopped for a NaN check, which is free while the client has none of the reply.
+        """
         splitter, held, reply = sse.EventSplitter(), list[bytes](), self.reply
         hold = Hold.FOR_NOW  # the events before the first token are not worth giving up a retry for
         async for chunk in response.content.iter_any():
@@ -150,7 +159,10 @@ class Relay:
         return True
 
     async def _open(self, response: aiohttp.ClientResponse) -> None:
-        """Not before there is something to send, so that until then a failure can have its own status."""
+        """Sends the client the stream's headers.
+
+        Call it only when there is something to send, so that until then a failure can have its own status.
+        """
         await self._downstream.open(200, response.headers)
         self._trace.status = 200
 
@@ -160,7 +172,7 @@ class Relay:
         return self._watch.see(piece) if self._is_single else Hold.NO
 
     def _read_event(self, data: bytes) -> str:
-        """Returns the generated text in it."""
+        """Reads one event into `reply`, and returns the generated text in the event."""
         now, reply, piece = clock.now(), self.reply, ""
         event = sse.json_object(data)
         if "error" in event or event.get("event") == "error" or ("code" in event and "message" in event):

@@ -16,7 +16,7 @@ from proxy.http.bodies import Budget
 from proxy.http.downstream import Downstream
 from proxy.llama import sse
 
-# Both as on the server.
+# The server has the same two limits.
 _KEPT_BYTES = 4 * 2**20
 _KEPT_S = 300
 
@@ -35,7 +35,7 @@ class Recording(Downstream):
         self.task: asyncio.Task[object] | None = None
 
     async def send(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
-        """An error before the stream began. Whoever has resumed gets it as an event."""
+        """Sends a whole reply, such as an error before the stream began. Resumed readers get an error as an event."""
         if status != 200 and self.is_resumable:
             self._keep(sse.encode(sse.json_object(body)))
         await super().send(status, headers, body)
@@ -68,7 +68,7 @@ class Recording(Downstream):
                 await self._grew.wait()
 
     def discard(self) -> None:
-        """Its readers may still finish with what it holds."""
+        """Stops recording, and gives the kept bytes back to the budget. Present readers may still finish with them."""
         self._budget.used -= len(self._kept)
         self.is_resumable = False
 
@@ -98,7 +98,7 @@ class Recording(Downstream):
 
 
 class Recordings:
-    """By the key that made each, and its name."""
+    """All resumable streams, by the API key that began each and by its name."""
 
     def __init__(self) -> None:
         self._all: dict[tuple[str, str], Recording] = {}
@@ -108,20 +108,20 @@ class Recordings:
         return self._all.get((owner, name))
 
     def look_up(self, owner: str, names: list[str]) -> list[Json]:
-        """A name also matches its variants for each model, `NAME::MODEL`."""
+        """Describes this owner's streams with these names. A name also matches its variants `NAME::MODEL`."""
         asked = set(names)
         own = ((name, recording) for (key, name), recording in self._all.items() if key == owner)
         return [recording.describe(name) for name, recording in own if asked & {name, name.partition("::")[0]}]
 
     def forget_oldest(self) -> bool:
-        """Of the finished ones, to make room. False if there is none."""
+        """Drops the stream that finished first, to make room. Returns False if no stream has finished."""
         for key in self._expiries:
             self.forget(*key)
             return True
         return False
 
     def add(self, owner: str, name: str, recording: Recording) -> None:
-        """Call from the task that writes it."""
+        """Makes a recording resumable under its name. It must be called from the task that writes the recording."""
 
         def on_end(_: object) -> None:
             recording.finish()

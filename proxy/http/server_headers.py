@@ -14,9 +14,10 @@ _OF_ONE_REPLY = ("content-length", "content-type", "content-encoding", "date", "
 
 
 async def server_headers(llama: Llama, request: web.BaseRequest) -> dict[str, str]:
-    """Returns those that the server, and any gateway before it, would put on every reply to this client.
+    """Returns the headers that the server, and any gateway before it, would put on every reply to this client.
 
-    A browser could not read a reply without them, so for one it waits, and may raise Unreachable.
+    A browser could not read a reply without them. So for a request with an `Origin` the call waits as long as it takes,
+    and may raise Unreachable. Any other request gets no headers from a slow or lost server.
     """
     origin = {"Origin": request.headers["Origin"]} if "Origin" in request.headers else {}
     try:
@@ -33,7 +34,7 @@ async def server_headers(llama: Llama, request: web.BaseRequest) -> dict[str, st
 
 
 async def fleet_headers(fleet: Fleet, request: web.BaseRequest) -> dict[str, str]:
-    """Returns them for a reply that belongs to no one server, and that goes out even if none can be reached."""
+    """Returns any server's `server_headers` for a reply that belongs to no one server, or none if it is unreachable."""
     with contextlib.suppress(Unreachable):
         return await server_headers(fleet.any_for("").llama, request)
     return {}

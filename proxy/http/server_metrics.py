@@ -26,7 +26,10 @@ class ServerMetrics:
         self._last: LRUCache[tuple[int, str | None, str], str] = LRUCache(_MAX_KEPT)  # by upstream, model and key
 
     async def read(self, asked: Mapping[str, str], model: str | None) -> tuple[str, dict[str, str], Refused | None]:
-        """For a request with these headers: the text, its headers, and a refusal of the key or the model, if any."""
+        """Fetches and merges the servers' metrics, for a scraper whose request has the headers `asked`.
+
+        Returns the text, the headers to pass on, and a server's refusal of the key or the model, if there is one.
+        """
         kept: dict[str, str] = {}
         sources: list[tuple[Upstream, str | None, dict[str, str]]] = []
         for upstream in self._upstreams:
@@ -49,7 +52,10 @@ class ServerMetrics:
     async def _ask(
         self, upstream: Upstream, model: str | None, asked: Mapping[str, str], kept: dict[str, str]
     ) -> str | Refused:
-        """A server that sleeps or is slow is shown as this key last saw it."""
+        """Returns one server's metrics, or its refusal of the key or the model. Headers to pass on go into `kept`.
+
+        A server that sleeps or is slow is shown as this key last saw it. Any other failure gives an empty text.
+        """
         credentials = credentials_of(asked)
         key = upstream.index, model, key_digest(credentials)
         credentials |= {"Origin": asked["Origin"]} if "Origin" in asked else {}

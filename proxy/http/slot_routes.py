@@ -33,7 +33,7 @@ def in_plain_spelling(request: web.Request, api_prefix: str) -> web.Request:
 
 
 async def refuse(request: web.BaseRequest, body: bytes, llama: Llama, downstream: Downstream) -> None:
-    """Answers as a server without the flag would.
+    """Answers a slot action as a server without `--slot-save-path` would.
 
     The request goes up for a slot that cannot exist. So the server still judges the key and a router's model, and sets
     its own headers. Only its complaint about the slot is replaced, which comes right after its test for the flag.

@@ -19,11 +19,11 @@ from proxy.upstream.driver import Driver
 from proxy.upstream.fleet import Fleet
 from proxy.upstream.upstream import Health, Upstream
 
-_SHOWN = 200  # conversations, and running requests
+_SHOWN = 200  # the most conversations, and the most running requests, that the status lists
 _STUCK_S = 60
 _NIL_S = 1.0
 _ERROR_CHARS = 300
-# Any other message of the server may quote the request.
+# The server's messages that are safe to show. Any other may quote the request.
 _QUOTES_NOTHING = re.compile(
     rf"Invalid API Key|Loading model|{POOL_OVERFLOW}\.?|"
     r"(the )?request (\(\d+ tokens\) )?exceeds the available context size( \(\d+ tokens\))?, try increasing it"
@@ -59,7 +59,10 @@ def update_gauges(fleet: Fleet, budget: Budget) -> None:
 
 
 def status(fleet: Fleet, viewer: str, *, shows_folder: bool) -> Json:
-    """`viewer` stands for the key that asks: prompt text is shown only to the key that sent it."""
+    """Returns the live part of `/usher/status`: the servers, snapshots, conversations and requests.
+
+    `viewer` is the hash of the key that asks, since prompt text is shown only to the key that sent it.
+    """
     driver, totals = fleet.driver, fleet.driver.totals(clock.now())
     shows_text = fleet.settings.show_prompt_text
     driver.refresh_traces()
@@ -92,12 +95,15 @@ def status(fleet: Fleet, viewer: str, *, shows_folder: bool) -> Json:
 
 
 def name_of(upstream: Upstream, fleet: Fleet) -> str:
-    """Returns what people call a server. One that the proxy has started has no address that they could use."""
+    """Returns a server's name for display: its address, or "llama-server" if its address is the private one."""
     return "llama-server" if fleet.settings.server is not None else upstream.url.removeprefix("http://")
 
 
 def key_checks(fleet: Fleet, *, shows_addresses: bool) -> Json:
-    """Tells someone without a good key which servers have refused it. Only a server that is ready can do that."""
+    """Returns, for the 401 of the status, which servers have refused the key and which could not check it.
+
+    Only a server that is ready can check a key.
+    """
     servers = [
         {
             "name": name_of(each, fleet) if shows_addresses else f"server {number}",

@@ -1,4 +1,4 @@
-"""The routes that find, resume and stop a stream. For one that the proxy does not keep, the server answers."""
+"""The routes that find, resume and stop a stream. For a stream that the proxy does not keep, the server answers."""
 
 import re
 
@@ -20,7 +20,10 @@ class _Lookup(msgspec.Struct):
 
 
 async def serve(request: web.BaseRequest, body: bytes, fleet: Fleet, kept: Recordings, reply: Downstream) -> bool:
-    """False if the request is the server's to answer. Only the key that began a stream finds it."""
+    """Answers a request to find, resume or stop a kept stream. Returns False if the server must answer instead.
+
+    Only the key that began a stream finds it.
+    """
     owner = fleet.owner_of(request.headers)
     if request.method == "POST" and request.path == LOOKUP and len(body) <= _MAX_LOOKUP_BYTES:
         try:

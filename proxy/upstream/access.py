@@ -1,4 +1,4 @@
-"""API keys. The server alone says which are good; a client's request always goes up with the client's own."""
+"""Checks API keys with the server, which alone says which are good. A request always goes up with its client's key."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,14 +25,14 @@ class Access:
             self._accepted_at[key_digest(self._own)] = 0.0
         self.is_needed = False
         self.is_known = False  # the server has shown whether it wants a key
-        self.llama = anonymous  # for the proxy's own calls: its key, or else the last one that a client proved good
+        self.llama = anonymous  # makes the proxy's own calls, with its own key or else one that a client proved good
 
     @property
     def is_usable(self) -> bool:
         return not self.is_needed or bool(self.llama.credentials)
 
     async def read_props(self) -> Any:
-        """Also finds out whether the server wants a key."""
+        """Returns the server's `/props`, and finds out on the way whether the server wants a key."""
         attempts = [self.llama.credentials, self._own] if self.is_needed else [{}, self._own]
         for credentials in attempts[:1] if attempts[0] == attempts[1] else attempts:
             try:
@@ -53,7 +53,7 @@ class Access:
         raise unauthorized
 
     async def check(self, credentials: Mapping[str, str]) -> None:
-        """Returns only if the server accepts the key, or wants none. Otherwise raises its answer."""
+        """Raises the server's refusal unless it accepts the key or wants none. A good key is trusted for a while."""
         digest = key_digest(credentials) if self.is_needed else None
         if digest is None or clock.now() - self._accepted_at.get(digest, 0.0) < _TRUSTED_S:
             return
@@ -72,7 +72,7 @@ class Access:
         try:
             await llama.get_when_awake("/props")
         except Refused as refusal:
-            # Another kind of server lacks that route. Its list of models is a test only if that needs a key.
+            # Another kind of server lacks `/props`. Its list of models tests the key only if that list needs a key.
             if refusal.status not in (400, 404) or not await self._guards_models():
                 raise
             await llama.get_soon("/v1/models")
@@ -85,10 +85,13 @@ class Access:
         return False
 
     def was_accepted(self, credentials: Mapping[str, str]) -> bool:
-        """At any time, and not refused since. The proxy's own key counts until the server refuses it."""
+        """Tells whether the server has ever accepted this key, and has not refused it since.
+
+        The proxy's own key counts as accepted until the server refuses it.
+        """
         return key_digest(credentials) in self._accepted_at
 
     def expire(self) -> None:
-        """The server may come back with other keys, or with none."""
+        """Has every key checked again at its next use, since the server may come back with other keys, or with none."""
         self._accepted_at.update(dict.fromkeys(self._accepted_at, 0.0))
         self.llama = self._anonymous

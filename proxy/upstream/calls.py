@@ -117,7 +117,10 @@ class Caller:
         return await self.store.inspect(call.name, result) if is_indexed and isinstance(result, Transferred) else result
 
     async def _padded(self, call: calls.Save, saved: Transferred) -> Result:
-        """Pads a saved window. That counts in the save's time, since whoever waits for the slot also waits for it."""
+        """Pads the window in a saved file, and returns the save's result with the new size.
+
+        The padding counts in the save's time, since whoever waits for the slot also waits for the padding.
+        """
         assert self.store.folder is not None
         path, started_at = self.store.folder / call.name, clock.now()
         try:

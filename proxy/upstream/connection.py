@@ -23,7 +23,7 @@ class Connection:
     def __init__(
         self, llama: Callable[[], Llama], props: Props, tokenizer: LocalTokenizer, on_fault: Callable[[str], None]
     ) -> None:
-        """`on_fault` takes the server out of service, for the reason given."""
+        """Sets up a connection from the server's `/props`. `on_fault(why)` must take the server out of service."""
         self._llama, self.props, self.on_fault = llama, props, on_fault
         self.id = next(_ids)
         self.label = llama().url + (f" ({llama().model})" if llama().model else "")
@@ -32,9 +32,9 @@ class Connection:
         self.renderer = Renderer(llama, tokenizer, props.media_marker)
         self.template = TemplateCheck(llama)
         self.unrenderable_routes: set[str] = set()
-        self.is_settled = asyncio.Event()  # it is ready, or closed
+        self.is_settled = asyncio.Event()  # set once the connection is ready or closed
         self.is_closed = False
-        self.busy_until = 0.0  # calls that were on their way when it closed may start until then
+        self.busy_until = 0.0  # calls that were on their way at the close may still start until this time
         self.provenance = Provenance()
         self.adapters: list[Adapter] = []
         self._last_slots: list[Slot] = []
@@ -44,7 +44,10 @@ class Connection:
         return self._llama()
 
     async def read_info(self, upstream_index: int, ubatch: int, given: ServerSettings | None) -> ModelInfo:
-        """`given` is None where the server's command line is not known."""
+        """Asks the server for all that the engine needs to know about the model.
+
+        `given` holds the server's settings, or is None where its command line is not known.
+        """
         self.adapters = await self.llama.adapters()
         return ModelInfo(
             label=self.label,
@@ -63,7 +66,7 @@ class Connection:
         )
 
     async def read_slots(self) -> tuple[tuple[Reading, ...], bool]:
-        """The readings, and whether the server has made progress since the last ones."""
+        """Polls `/slots`, and returns each slot's reading and whether the server has moved on since the last poll."""
         slots = await self.llama.slots()
         has_changed, self._last_slots = slots != self._last_slots, slots
         # Older builds show no prefill progress, but answer only between two batches.
@@ -74,6 +77,9 @@ class Connection:
         return (props.identity, props.total_slots) == (self.props.identity, self.props.total_slots)
 
     async def is_unchanged(self) -> bool:
-        """A snapshot must not cross a change of model or adapter, even one made behind the proxy's back."""
+        """Asks the server whether it still has the same model, slot count and adapters.
+
+        A snapshot must not cross a change of model or adapter, even one made behind the proxy's back.
+        """
         has_same_adapters = not self.adapters or await self.llama.adapters() == self.adapters
         return has_same_adapters and self.is_described_by(typed(await self.llama.get("/props"), Props))

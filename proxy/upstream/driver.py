@@ -34,7 +34,7 @@ _LOST_TRACK = Loss(LossKind.DOWN, "the proxy lost track of the server's slots")
 @dataclass(slots=True)
 class _Job:
     trace: Trace
-    client: Client | None = None  # None in the background
+    client: Client | None = None  # None for background work
     upstream: int = 0
     finish: "asyncio.Future[commands.Finish] | None" = None
 
@@ -66,7 +66,10 @@ class Driver:
         self._polled = asyncio.Event()
 
     def tell(self, event: events.Event) -> None:
-        """One that comes up while a command is carried out waits for its turn."""
+        """Gives the engine an event, and carries out the commands that come back.
+
+        An event that comes up while a command is being carried out is queued, and is handled afterwards.
+        """
         self._events.append(event)
         while self._events[0] is event:
             try:
@@ -87,7 +90,10 @@ class Driver:
         await connection.is_settled.wait()
 
     def route(self, offer: events.RequestOffered, trace: Trace, client: Client) -> int:
-        """The index of its upstream. In the end the caller must tell `RequestLeft`."""
+        """Offers a request to the engine, and returns the index of the upstream that the engine chose.
+
+        In the end the caller must tell the engine `RequestLeft`.
+        """
         job = self._jobs[offer.job] = _Job(trace, client)
         self.tell(offer)
         return job.upstream
@@ -108,7 +114,7 @@ class Driver:
                 job.trace.job = self._engine.job(id) or job.trace.job
 
     async def wait_until_assigned(self, trace: Trace, timeout_s: float) -> None:
-        """Until a poll has shown which slot the server picked."""
+        """Waits up to `timeout_s` until a poll has shown which slot the server picked for this request."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self.view(trace).is_unassigned:
@@ -176,7 +182,10 @@ class Driver:
         caller = Caller(command, self._connections[command.server], self.store, self._client(command.job), self.tell)
 
         def ended(task: asyncio.Task[Any]) -> None:
-            """A callback, since a task that is cancelled before it starts runs none of its own code."""
+            """Tells the engine how the call ended.
+
+            This is a callback, since a task that is cancelled before it starts runs none of its own code.
+            """
             has_failed = task.cancelled() or (error := task.exception()) is not None
             if has_failed and not task.cancelled() and error is not None:
                 self._abort(command, error)
@@ -189,17 +198,21 @@ class Driver:
         self._calls[command.ticket] = task, caller.client
 
     def _abort(self, command: commands.Send, error: BaseException) -> None:
-        """What goes wrong on the client's side of a reply is its handler's to answer."""
+        """Handles an unexpected exception in a call.
+
+        An error while forwarding is raised in the request's handler, which answers the client. After an error in any
+        other call the server counts as lost.
+        """
         if not isinstance(command.call, Forward):
             log.error("internal error", exc_info=error)
             self.tell(events.ServerLost(command.server, _LOST_TRACK))
             return
         if (job := self._jobs.get(command.job)) and job.finish is not None and not job.finish.done():
             job.finish.set_exception(error)
-        self.tell(events.RequestLeft(command.job))  # a handler that is being cancelled would tell it only later
+        self.tell(events.RequestLeft(command.job))  # a cancelled handler would tell the engine only later
 
     def _ask(self, server: int, work: Coroutine[Any, Any, _Result], then: Callable[[_Result | None], None]) -> None:
-        """`then` gets None if there is no answer."""
+        """Runs a question to a server in the background, and calls `then` with the answer, or with None if it fails."""
 
         def ended(task: asyncio.Task[_Result]) -> None:
             del self._questions[task]

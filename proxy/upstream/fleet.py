@@ -1,4 +1,4 @@
-"""All upstreams: which of them may serve a request, and its way to the one that does."""
+"""All upstreams: finds those that may serve a request, and takes the request to the one that the engine picks."""
 
 import asyncio
 import contextlib
@@ -31,11 +31,11 @@ class RoutedClient(Client):
 
     @abstractmethod
     async def upstreams(self) -> list[Upstream]:
-        """Those that may take it now."""
+        """Returns the upstreams that may take this request now."""
 
     @abstractmethod
     async def only_relay(self, upstream: Upstream) -> None:
-        """To a server whose slots the proxy cannot steer."""
+        """Passes the request on unchanged, to a server whose slots the proxy cannot steer."""
 
 
 class Fleet:
@@ -52,7 +52,10 @@ class Fleet:
         self.upstreams = [Upstream(index, llama, settings, driver, tokenizer) for index, llama in enumerate(servers)]
 
     async def run(self, request: Request, client: RoutedClient, upstreams: list[Upstream]) -> Verdict | None:
-        """Has the engine see a request through. None if it could only be relayed."""
+        """Runs a request through the engine, and returns the verdict, or None if it could only be relayed.
+
+        Raises ProxyError if the server is lost or the queue is full.
+        """
         trace = client.trace
         try:
             while True:
@@ -94,7 +97,7 @@ class Fleet:
             return await self.driver.finish_of(UpstreamFailed(trace.id, loss))
 
     async def serving(self, model: str, credentials: Mapping[str, str]) -> list[Upstream]:
-        """Those that are ready, have the model and take the key. If there is none, raises why."""
+        """Returns the upstreams that are ready, have the model and take the key. If none does, raises the reason."""
         for upstream in self.upstreams:
             await upstream.check_if_doubted()
         if all(
@@ -114,16 +117,19 @@ class Fleet:
         raise next(error for upstream, error in errors if upstream in owners)
 
     def owner_of(self, request_headers: Mapping[str, str]) -> str:
-        """Stands for the request's key, where keys count."""
+        """Returns a hash of the request's API key, or "" if no upstream needs a key."""
         needs_key = any(upstream.needs_key for upstream in self.upstreams)
         return key_digest(credentials_of(request_headers)) if needs_key else ""
 
     async def resume_streams(self, model: str, credentials: Mapping[str, str]) -> bool:
-        """Whether the servers that could take this request keep a stream going when its client leaves."""
+        """Tells whether all servers that could take this request keep a stream going when its client leaves."""
         return all([await upstream.resumes_streams() for upstream in await self.serving(model, credentials)])
 
     def model_key(self, upstream: Upstream, model: str) -> str:
-        """A single server ignores the name that a request gives."""
+        """Returns the key by which the engine tells models apart, or "" where the model's name changes nothing.
+
+        A server that is no router ignores the name that a request gives.
+        """
         if upstream.is_router or len(self._owners(model)) < len(self.upstreams):
             return str(hash(upstream.model_id(model) or model))
         return ""
@@ -146,7 +152,10 @@ class Fleet:
         return union
 
     async def may_see_status(self, credentials: Mapping[str, str]) -> bool:
-        """Never waits long. Where a server cannot say, only a key that it accepted earlier counts."""
+        """Tells whether this key may see the status: a server accepts it, or no server needs a key.
+
+        The check never waits long. Where a server cannot answer, only a key that it accepted earlier counts.
+        """
         guarded = [upstream.access for upstream in self.upstreams if upstream.may_need_key]
         for access in guarded:
             if access.is_needed:
@@ -176,7 +185,11 @@ class Fleet:
         return refusals[0] if len(refusals) == len(answers) else None
 
     def _owners(self, model: str) -> list[Upstream]:
-        """A name that no upstream lists can go to any that serves one model whatever it is asked for."""
+        """Returns the upstreams that list this model.
+
+        A name that none lists can go to any server that is no router, since such a server ignores the name. If there
+        are only routers, all are returned.
+        """
         listed = [upstream for upstream in self.upstreams if upstream.find_model(model)]
         return listed or [upstream for upstream in self.upstreams if not upstream.is_router] or self.upstreams
 

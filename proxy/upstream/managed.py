@@ -27,7 +27,7 @@ class ServerFailed(Exception):
 
 class ManagedServer:
     def __init__(self, command: ServerCommand, slot_dir: Path | None) -> None:
-        """The folder must exist. Without one the server gets no cache flags."""
+        """Prepares the server's start. `slot_dir` must exist; with None the server gets no cache flags."""
         self.command, self._slot_dir, self._address = command, slot_dir, PrivateAddress()
         self._prefix = command.settings.get("--api-prefix") or ""
         self.url = f"http://127.0.0.1:{self._address.port}{self._prefix}"
@@ -37,7 +37,7 @@ class ManagedServer:
         self._slot_dir_name = command.spelling_of(slot_dir) if slot_dir else None
         self._added = self._flags_to_add()
         self.secret, self.output = self._new_secret(), ServerOutput(command.words)
-        self.is_settled = asyncio.Event()  # its flags are final, and it has loaded its model
+        self.is_settled = asyncio.Event()  # set once the server's flags are final and its model is loaded
 
     async def run(self, llama: Llama, on_death: Callable[[str], None]) -> None:
         """Keeps the server running until cancelled. `on_death` hears of each end before anything is waited for."""
@@ -70,11 +70,14 @@ class ManagedServer:
 
     def _flags_to_add(self, model_path: str | None = None) -> Flags:
         flags = self.command.flags_to_add(self._slot_dir_name, model_path) if self._slot_dir else {}
-        plain = ("--ssl-key-file", "--ssl-cert-file")  # its private port has no TLS
+        plain = ("--ssl-key-file", "--ssl-cert-file")  # the private port has no TLS
         return flags | {flag: "" for flag in plain if self.command.settings.get(flag)}
 
     def _new_secret(self) -> SecretPath:
-        """Hides the routes that reach the snapshots, or all routes if the user's command opens no port at all."""
+        """Makes the secret prefix that hides the slot routes, or all routes if the user's command opens no port.
+
+        The secret is empty where none is needed, or where the server could not work under one.
+        """
         command = self.command
         has_folder = "--slot-save-path" in self._added or command.settings.is_set("--slot-save-path")
         is_wanted = (self._slot_dir is not None and has_folder) or command.is_only_on_sockets
@@ -110,7 +113,10 @@ class ManagedServer:
         return self._process
 
     async def _needs_other_flags(self, process: asyncio.subprocess.Process, llama: Llama) -> bool:
-        """Waits until it is ready. `-hf` picks its own file, so the kind of model may show only then."""
+        """Waits until the server is ready, and tells whether it must be started again with other flags.
+
+        `-hf` picks its own file, so the kind of model may show only once the server is ready.
+        """
         props = None
         while props is None and process.returncode is None and self._group is not None:
             self._group.note_members()
@@ -136,7 +142,10 @@ class ManagedServer:
         return False
 
     async def _needs_plain_prefix(self, llama: Llama) -> bool:
-        """Gives up a secret that the server does not follow. Only a server that has lost other routes starts again."""
+        """Gives up the secret if the server does not follow it, and tells whether the server must start again.
+
+        Only a server whose ordinary routes are then missing must start again.
+        """
         if await _is_missing(llama.get("/props")) or await _is_missing(llama.post("/slots/0?action=none", {})):
             log.warning(_IS_OPEN, why=f"the server does not follow {VARIABLE}; a script must leave that to the proxy")
             self.secret.text = ""
@@ -144,7 +153,7 @@ class ManagedServer:
         return False
 
     async def _stop(self) -> None:
-        """With whatever it has started."""
+        """Stops the server and all processes that it has started, by force after `_STOP_S`."""
         if self._process is None or self._group is None or self._logging is None:
             return
         try:
@@ -152,7 +161,7 @@ class ManagedServer:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_STOP_S):
                     await _exit_of(self._process)
-                    await asyncio.shield(self._logging)  # which ends when the last of them has
+                    await asyncio.shield(self._logging)  # the output ends when the last process has ended
         finally:
             self._group.kill()
         await _exit_of(self._process)
@@ -175,7 +184,10 @@ async def _has_foreign_slots(llama: Llama) -> bool:
 
 
 async def _exit_of(process: asyncio.subprocess.Process) -> int:
-    """`wait` may also wait for its output, which a child of its can hold open."""
+    """Waits for a process to end, and returns its status.
+
+    A plain `wait` may also wait for the process's output to close, and a child of the process can hold that open.
+    """
     while process.returncode is None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), _RESTART_DELAY_S)

@@ -18,7 +18,11 @@ class ModelGate:
 
     @contextlib.asynccontextmanager
     async def using(self, model: str, limit: int, *, waits: bool) -> AsyncIterator[None]:
-        """`limit` is how many models the router keeps loaded. A request that cannot cause a load does not wait."""
+        """Holds a model in use for the block, after waiting until fewer than `limit` other models are in use.
+
+        `limit` is how many models the router keeps loaded. `waits` is False for a request that cannot cause a load, and
+        such a request does not wait.
+        """
         self._users[model] += 1
         try:
             if not waits and model not in self._waiting:

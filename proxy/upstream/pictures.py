@@ -1,4 +1,4 @@
-"""Pictures in a prompt. In its text each is a name, and in its tokens a run of one negative number."""
+"""Handles pictures in a prompt. Each is a name in the prompt's text, and a run of one negative number in its tokens."""
 
 import hashlib
 import itertools
@@ -17,13 +17,16 @@ _STAND_IN: Json = {"type": "image_url", "image_url": {"url": "data:image/png;bas
 
 class Pictures:
     def __init__(self, llama: Callable[[], Llama], marker: str | None) -> None:
-        """`marker` is what the server puts in a picture's place. Builds that do not tell cannot save one either."""
+        """Takes the `marker` that the server puts in a picture's place.
+
+        It is None on builds that do not tell their marker, and those cannot save a picture either.
+        """
         self._llama, self._marker = llama, marker
-        # Each one's data and its tokens, by its name.
+        # Each picture's data and its number of tokens, by its name.
         self._known: LRUCache[int, tuple[str, int]] = LRUCache(_KEPT_BYTES, lambda known: len(known[0]))
 
     async def render(self, chat: Json) -> str:
-        """The template's text, with each picture's name after its marker."""
+        """Renders a chat with the server's template, and puts each picture's name after its marker."""
         names: list[int] = []
         messages = [await self._without_data(message, names) for message in chat["messages"]]
         text = await self._llama().render(chat | {"messages": messages})
@@ -38,7 +41,7 @@ class Pictures:
         return bool(self._marker and self._marker in text)
 
     async def tokenize(self, text: str, *, add_special: bool) -> Tokens:
-        """As on the server, the text between two pictures is tokenized alone."""
+        """Tokenizes a text with named pictures. As on the server, the text between two pictures is tokenized alone."""
         first, *rest = re.split(rf"{re.escape(self._marker or '')}([0-9a-f]{{8}})", text)
         tokens = pack(await self._llama().tokenize(first, add_special=add_special))
         for name, part in zip((int(name, 16) for name in rest[::2]), rest[1::2], strict=True):
@@ -46,7 +49,10 @@ class Pictures:
         return tokens
 
     async def spell(self, tokens: Tokens) -> tuple[str, Json]:
-        """The text of these tokens, and the prompt for the server, which takes no tokens beside pictures."""
+        """Turns tokens back into a text with named pictures, and into a prompt for the server.
+
+        The prompt holds text and the pictures' data, since the server takes no tokens beside pictures.
+        """
         named, plain, data = "", "", list[str]()
         start = len(await self._llama().tokenize(""))
         for name, run in itertools.groupby(tokens[start:], lambda token: max(0, -token)):

@@ -20,13 +20,19 @@ class Unproven(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Provenance:
-    """The default matches no other, so its snapshots serve only the connection that made them."""
+    """The files that a server has loaded, and their labels.
+
+    The default has a random label that matches no other, so its snapshots serve only the connection that made them.
+    """
 
     labels: Sequence[str] = field(default_factory=lambda: [uuid.uuid4().hex])
     files: Sequence[ModelFile] = ()
 
     async def still_holds(self) -> bool:
-        """A server maps its weights into memory, so a write to the file can change them while it runs."""
+        """Tells whether all the files are unchanged.
+
+        A server maps its weights into memory, so a write to a file can change them while the server runs.
+        """
         return not self.files or await asyncio.to_thread(lambda: all(file.is_unchanged() for file in self.files))
 
 
@@ -39,10 +45,12 @@ async def establish(
     words: Sequence[str] = (),
     is_fresh: bool,
 ) -> Provenance:
-    """Raises Unproven if a file cannot be seen, or may be newer than what the server has loaded.
+    """Finds and labels the files that the server has loaded.
 
-    Where the server's process cannot be seen, `words` is what is known of its command. A file then counts as loaded
-    if the server `is_fresh`, having run no task yet, or if the file has not changed since it last counted so.
+    Raises Unproven if a file cannot be seen, or may be newer than what the server has loaded.
+
+    Where the server's process cannot be seen, `words` is what is known of its command. A file then counts as loaded if
+    the server `is_fresh`, having run no task yet, or if the file has not changed since it last counted as loaded.
     """
     invocation, build = (process.invocation, process.build) if process else (Invocation(words, {}), ())
 
@@ -64,5 +72,5 @@ async def establish(
         newer = [file for file in files if not await labels.is_known(file)]
     if newer:
         raise Unproven(f"{newer[0].path} may have changed since the server loaded it; restart the server")
-    # A new build does not change a server that is running, as new weights can.
+    # The build's files are not watched: a new build does not change a running server, as new weights can.
     return Provenance(await labels.of(files), [file for file in files if file.path not in build])

@@ -33,7 +33,10 @@ class Renderer:
         self._last_suffix: tuple[Json, str] | None = None
 
     async def render(self, chat: Json, fingerprint: Fingerprint | None = None) -> tuple[Tokens, CutPoints | None]:
-        """The cut points need the fingerprint. Raises Refused for a prompt that the server will not render."""
+        """Returns a request's tokens and cut points. A chat gets cut points only if `fingerprint` is given.
+
+        Raises Refused for a prompt that the server will not render.
+        """
         async with self._turnstile:
             if "messages" not in chat:
                 ids = await self._llama().tokenize(chat["prompt"])
@@ -48,7 +51,10 @@ class Renderer:
             ) if fingerprint and tokens else None
 
     async def render_guess(self, guess: Guess) -> tuple[Tokens, CutPoints]:
-        """Its `tail` is the end of what every next prompt will share."""
+        """Returns the tokens of a guessed prompt up to its first unknown text, and their cut points.
+
+        The cut point `tail` is the end of what every next prompt will share.
+        """
         async with self._turnstile:
             assert isinstance(guess.source, dict)
             chat = {name: value for name, value in guess.source.items() if guess.has_tools or name != "tools"}
@@ -70,7 +76,10 @@ class Renderer:
             return tokens, CutPoints(0, 0, 0, await self._header(tokens, tail), next_user_turn, tail, repeats)
 
     async def _ends_reply(self, tokens: Tokens, position: int) -> bool:
-        """A slot lacks only the special token that ended its reply."""
+        """Tells whether the token at `position` is the special token that ends a reply.
+
+        That token is all that a slot lacks of the reply that it has generated.
+        """
         boundary = self.tokenizer.boundary
         if (
             position >= len(tokens)
@@ -81,12 +90,19 @@ class Renderer:
         return await self.tokenizer.special_text(tokens[position]) is not None
 
     async def _position(self, start: str, tokens: Tokens) -> int:
-        """One token early, since the token at a cut can merge with what follows it."""
+        """Returns the position in `tokens` at which the prompt's opening text `start` ends.
+
+        The position is one token early, since the token at a cut can merge with what follows. It is never inside a
+        picture.
+        """
         shared = common_prefix(await self.tokenizer.tokenize(start, remember=False), tokens)
         return before_picture(tokens, max(0, shared - 1))
 
     async def as_prompt(self, tokens: Tokens, end: int) -> object:
-        """`tokens[:end]` as the server takes it. Of a prompt that goes in chunks, only the new part is encoded."""
+        """Returns `tokens[:end]` in the form that the server takes as a prompt.
+
+        Of a prompt that is sent in chunks, only the new part is encoded each time.
+        """
         earlier = (each for each in self._encoded if each[0] is tokens and each[1] <= end)
         _, start, encoded = max(earlier, key=lambda each: each[1], default=(tokens, 0, b""))
         if has_picture(new := tokens[start:end]):
@@ -99,7 +115,11 @@ class Renderer:
         return msgspec.Raw(b"[%b]" % encoded)
 
     async def delimiter(self, tokens: Tokens, start: int, at: int, end: int) -> tuple[int, str] | None:
-        """Text that matches `tokens[start:end]` once, at `at` or just before. The server puts a checkpoint there."""
+        """Finds a message delimiter that makes the server put a checkpoint at `at` or just before.
+
+        Returns the position and a text whose tokens occur only there in `tokens[start:end]`, or None if there is no
+        such text.
+        """
         span = tokens[start:end]
         for before, after in ((0, 4), (0, 16), (1, 4), (3, 4), (4, 16), (12, 16), (28, 32)):
             piece = tokens[max(0, at - before) : min(at + after, end)]
@@ -110,7 +130,7 @@ class Renderer:
         return None
 
     async def _generation_suffix(self, chat: Json) -> str:
-        """What ends a prompt but is missing once the reply is history, such as thinking tags."""
+        """Returns the text that ends a prompt but is missing once the reply is history, such as thinking tags."""
         switches = {name: chat[name] for name in TEMPLATE_SWITCHES if name in chat}
         if self._last_suffix is None or self._last_suffix[0] != switches:
             asked = await self._llama().render(switches | {"messages": [_USER]})
@@ -133,7 +153,11 @@ class Renderer:
                 return otherwise
 
         async def start_of(index: int) -> int:
-            """A render costs the server milliseconds, so it is the fallback for a text that is not unique."""
+            """Returns the token position at which a message's text starts.
+
+            The text is searched for. Only if it is short or not unique is a variant rendered, since a rendering costs
+            the server milliseconds.
+            """
             opening = text_of(messages[index].get("content")).strip()[:_SEARCHED_CHARS]
             if len(opening) > _SEARCHED_CHARS // 4 and text.count(opening) == 1:
                 return await position(text.index(opening))
@@ -155,7 +179,7 @@ class Renderer:
         )
 
     def _last_reply(self, messages: list[Json], tokens: Tokens, last_message: int) -> int:
-        """Roughly: it counts back one boundary per message."""
+        """Estimates where the last assistant message starts, by counting back one boundary token per message."""
         position = self._boundary_before(tokens, last_message, 0)
         for message in reversed(messages[:-1]):
             position = self._boundary_before(tokens, position - 1, 0)
@@ -164,9 +188,10 @@ class Renderer:
         return position
 
     async def _header(self, tokens: Tokens, position: int) -> int:
-        """Where the header of the message whose text starts at `position` begins. The server makes a checkpoint there.
+        """Returns where the header begins of the message whose text starts at `position`.
 
-        That is at the first special token after the one that ends the message before, or else at that one.
+        The server makes a checkpoint there. The header begins at the first special token after the token that ends the
+        previous message, or else at that ending token.
         """
         end = self._boundary_before(tokens, position, max(0, position - _HEADER_TOKENS))
         for at in range(end + 1, min(end + 3, position + 1)):

@@ -1,4 +1,4 @@
-"""What the handler of a client's request lends to the driver."""
+"""The interface through which the driver acts on a client's request."""
 
 from abc import ABC, abstractmethod
 
@@ -9,9 +9,9 @@ from proxy.upstream.connection import Connection
 
 
 class Client(ABC):
-    """The defaults suit a request without a prompt."""
+    """A client's request, as the driver uses it. The default methods suit a request without a prompt."""
 
-    connection: Connection | None = None  # once it is attached to a server
+    connection: Connection | None = None  # set once the request is attached to a server
 
     @abstractmethod
     async def forward(self, command: Send, connection: Connection) -> Answered | Failed:
@@ -19,7 +19,7 @@ class Client(ABC):
 
     @abstractmethod
     async def count(self, connection: Connection) -> int:
-        """Its prompt's tokens. Raises Refused where the server cannot count them."""
+        """Counts the tokens of the request's prompt. Raises Refused where the server cannot count them."""
 
     def answered_so_far(self) -> Answered | None:
         return Answered()
@@ -28,7 +28,11 @@ class Client(ABC):
         return True
 
     async def tokens_to_replay(self, connection: Connection, run: int | None) -> Tokens:
-        """Its prompt and its reply so far, or only what leads up to that run. Empty if it cannot be reproduced."""
+        """Returns the tokens to replay in a check for NaN, or none if the prompt cannot be reproduced.
+
+        They are the prompt and the reply so far. If `run` says where a run of one token begins in the reply, they are
+        only the last few that lead into that run.
+        """
         return pack()
 
     def clear_run(self, run: int) -> None:

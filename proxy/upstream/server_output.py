@@ -17,9 +17,10 @@ _LAG_S = 0.1  # the server writes its log from another thread
 
 
 class ServerOutput:
-    """In a log file each line becomes an event. A terminal gets them as they are, but only warnings during a start.
+    """Passes the server's output on: as log events, or as plain lines if standard error is a terminal.
 
-    A start prints some fifty lines for the proxy's test of the model, and names a port that no client may use.
+    During a start a terminal gets only the warnings. A start prints some fifty lines for the proxy's test of the model,
+    and names a port that no client may use.
     """
 
     def __init__(self, words: Sequence[str]) -> None:
@@ -29,7 +30,7 @@ class ServerOutput:
 
     @property
     def pipes(self) -> dict[str, Any]:
-        """The options for starting the process. On a terminal it keeps standard output, for a download's progress."""
+        """The pipe options for starting the server. On a terminal it keeps stdout, to show a download's progress."""
         pipe = asyncio.subprocess.PIPE
         return {"stderr": pipe} if self._is_terminal else {"stdout": pipe, "stderr": asyncio.subprocess.STDOUT}
 
@@ -41,7 +42,7 @@ class ServerOutput:
                     self._take(text)
 
     async def show_all(self) -> None:
-        """Ends the start, and drops what was held back."""
+        """Shows every line from now on, and drops the lines that were held back during the start."""
         await asyncio.sleep(_LAG_S)
         self._is_holding = False
         self._held.clear()

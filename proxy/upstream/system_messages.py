@@ -36,7 +36,7 @@ def merged(messages: list[Json], text_type: str = "text") -> list[Json]:
 
 
 def merged_into(body: Json, prompt_field: str, messages_field: str, text_type: str = "text") -> Json:
-    """Does the same to a request whose system prompt has a field of its own, beside its messages."""
+    """Applies `merged` to a request whose system prompt has a field of its own, beside its messages."""
     if prompt_field not in body:
         return body | {messages_field: merged(body[messages_field], text_type)}
     first, *rest = merged([{"role": "system", "content": body[prompt_field] or ""}, *body[messages_field]], text_type)
@@ -59,7 +59,10 @@ def _text(message: Json) -> str:
 
 
 def _followed_by(message: Json, text: str, text_type: str) -> Json:
-    """Lengthens the message's last text, so that a string and a list of one part give the same prompt."""
+    """Returns the message with `text` appended.
+
+    The message's last text is lengthened, so that a string and a list of one part give the same prompt.
+    """
     field = "output" if message.get("type") == _TOOL_OUTPUT else "content"
     content = message.get(field) or ""
     if isinstance(content, str):

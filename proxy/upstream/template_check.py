@@ -54,6 +54,6 @@ class TemplateCheck:
 
 
 def _as_text(message: Json) -> Json:
-    """Leaves out pictures, which the server would download and decode only to render the prompt."""
+    """Returns the message without its pictures, which the server would download and decode only to render it."""
     content = message.get("content")
     return message | {"content": [part for part in content if "text" in part]} if isinstance(content, list) else message

@@ -20,7 +20,7 @@ _SAMPLE = "def f(x):\n\treturn  x**2  # 12345.678, naïve 日本語 🦙\r\n\n\n
 
 
 class LocalTokenizer:
-    """Loads in the background, since a download can take long or fail."""
+    """The tokenizer that `--tokenizer` names. It is loaded in the background, since a download can be slow or fail."""
 
     def __init__(self, source: str | None) -> None:
         self._source = source
@@ -58,14 +58,17 @@ class PromptTokenizer:
         return bool(self._local_agrees)
 
     async def learn_boundary(self, between_messages: str) -> None:
-        """No merge crosses a special token, so the text after one can be tokenized alone."""
+        """Learns the special token that ends a message, from the template's text between two messages.
+
+        No merge crosses a special token, so the text after that token can be tokenized alone.
+        """
         for token in (await self._llama().tokenize(between_messages, add_special=False))[:2]:
             if text := await self.special_text(token):
                 self.boundary = text, token
                 return
 
     async def special_text(self, token: int) -> str | None:
-        """None for a token of ordinary text."""
+        """Returns the text of a special token, or None for a token of ordinary text."""
         if token not in self._special_texts:
             text = await self._llama().detokenize([token])
             as_text = text.strip() and await self._llama().tokenize(text, add_special=False, parse_special=False)
@@ -96,7 +99,7 @@ class PromptTokenizer:
         warn_once("using the server's tokenizer", "", why="--tokenizer gives other tokens than the server's model")
 
     def _split(self, text: str) -> tuple[Tokens, str]:
-        """The tokens of the longest start of `text` that was tokenized before, and the remaining text."""
+        """Returns the tokens of the longest start of `text` that was tokenized before, and the remaining text."""
         if self.boundary is None or not self._recent:
             return pack(), text
         shared, tokens = max(((common_prefix(old, text), tokens) for old, tokens in self._recent), key=lambda m: m[0])

@@ -45,9 +45,9 @@ class Upstream:
         self.access = Access(llama, settings.upstream_api_key)
         self.health, self.problem = Health.DOWN, "not reached yet"
         self.props: Props | None = None  # None for a server that is not llama-server, or that wants a key
-        self.is_silent = False  # it takes connections, and gives no answer
-        self.only_relays: str | None = None  # why the proxy cannot steer it
-        self._is_foreign = False  # it does not answer as llama-server does, and has not changed or been down since
+        self.is_silent = False  # the server takes connections, and gives no answer
+        self.only_relays: str | None = None  # why the proxy cannot steer the server
+        self._is_foreign = False  # the server answers unlike llama-server, and has not changed or been down since
         self._read_at = 0.0
         self._models: list[Model] = []
         self._restart: Callable[[], None] | None = None  # set for a server that the proxy started
@@ -59,7 +59,7 @@ class Upstream:
         self._gate = ModelGate()
         self._resumes_streams: bool | None = None
         self._is_doubted = True
-        self._deaths = 0  # of a server that the proxy started
+        self._deaths = 0  # how often a server that the proxy started has ended
         self._is_settled: asyncio.Event | None = None
         self._was_connected = self._has_relayed_blindly = False
 
@@ -73,7 +73,10 @@ class Upstream:
 
     @property
     def may_need_key(self) -> bool:
-        """Also if requests are relayed to it, though it has only ever answered the test for a key with an error."""
+        """True if the server needs a key, or if requests are relayed to it while that is unknown.
+
+        It stays unknown while the server has only ever answered the test for a key with an error.
+        """
         return self.needs_key or (self._has_relayed_blindly and not self.access.is_known)
 
     @property
@@ -90,7 +93,7 @@ class Upstream:
 
     @property
     def loaded_models(self) -> list[str]:
-        """Of a router."""
+        """The ids of a router's models that are loaded or sleeping."""
         return [model.id for model in self._models if model.router_status.value in ("loaded", "sleeping")]
 
     def is_asleep(self, model: str | None) -> bool:
@@ -100,11 +103,11 @@ class Upstream:
         return next((model for model in self._models if name in (model.id, *(model.aliases or ()))), None)
 
     def model_id(self, name: str) -> str | None:
-        """None on a server that has one model, whatever it is asked for."""
+        """Returns a router's id for a model's name or alias. Returns None on any other server, which ignores names."""
         return (self.find_model(name) or Model(name)).id if self.is_router else None
 
     def refusal(self, model: str) -> ProxyError | None:
-        """Why it cannot serve now."""
+        """Returns the error that says why the server cannot serve this model now, or None if it can."""
         if self.health is Health.DOWN:
             return ProxyError(Code.UPSTREAM_DOWN, f"cannot reach llama-server ({self.problem})")
         if self.health is Health.LOADING:
@@ -144,7 +147,7 @@ class Upstream:
         self._restart, self._is_settled, self.health = restart, is_settled, Health.LOADING
 
     def note_death(self, why: str) -> None:
-        """Takes the server for down at once, since the next poll may be a second away."""
+        """Marks the server as down at once, since the next poll may be a second away."""
         self._deaths += 1
         self._was_connected, self.problem = False, why
         self._set_health(Health.DOWN)
@@ -157,7 +160,10 @@ class Upstream:
             await self.refresh()
 
     async def refresh(self, *, again: bool = False) -> None:
-        """`again` does not settle for one that began earlier."""
+        """Reads the server's health, properties and models anew. Callers at the same time share one reading.
+
+        With `again`, a reading that began before this call does not count.
+        """
         if again and self._refreshing is not None:
             await asyncio.shield(self._refreshing)
         if self._refreshing is None or self._refreshing.done():
@@ -165,7 +171,7 @@ class Upstream:
         await asyncio.shield(self._refreshing)
 
     async def watch(self) -> None:
-        """Asks only routes that neither wake a sleeping model nor load one."""
+        """Polls the server's state until cancelled, by routes that neither wake a sleeping model nor load one."""
         while True:
             if self._is_settled is not None and not self._is_settled.is_set():
                 await self._is_settled.wait()
@@ -191,7 +197,7 @@ class Upstream:
         return not all(connection.is_settled.is_set() for connection in self.connections.values())
 
     async def connection(self, model: str, query: Mapping[str, str]) -> Connection | None:
-        """None where the proxy can only relay."""
+        """Returns the model's connection, which is opened if need be. Returns None where the proxy can only relay."""
         if Feature.ALL in self._settings.without:
             self.only_relays = "the proxy runs --without all"
             return None
@@ -233,7 +239,7 @@ class Upstream:
             health, self.problem, is_silent = Health.DOWN, str(error), isinstance(error, Silent)
         self._is_doubted, self.is_silent, self._read_at = False, is_silent, clock.now()
         if is_silent:
-            self.health = health  # it may only be busy, so what runs there is left to the stall watch
+            self.health = health  # it may only be busy, so its running calls are left to the stall time-out
         else:
             self._set_health(health)
 
@@ -247,7 +253,10 @@ class Upstream:
                 self._resumes_streams, self._is_foreign = None, False
 
     async def _read_state(self) -> None:
-        """Raises Refused while it loads."""
+        """Reads the server's properties and models, and closes the connections whose model is gone or has changed.
+
+        Raises Refused while the server is loading.
+        """
         if self._is_settled is not None and not self._is_settled.is_set():
             raise Refused(503, b"")
         is_foreign = False
@@ -287,7 +296,10 @@ class Upstream:
         return bool(self.props and self.props.is_sleeping) if model is None else self._status(model).value != "loaded"
 
     async def _has_other_files(self, connection: Connection) -> bool:
-        """It is true only in a pause, since closing the connection would cut the replies that are running."""
+        """Tells whether a file of the model has changed, but says False while the server is in use.
+
+        The caller closes the connection, and that would cut the replies that are running.
+        """
         if await connection.provenance.still_holds():
             return False
         return (view := self._driver.server(connection.id)) is not None and not view.is_in_use
@@ -296,7 +308,10 @@ class Upstream:
         return (self.find_model(model) or Model(model)).router_status
 
     async def _connect(self, model: str | None, autoload: str | None) -> Connection | None:
-        """A server whose slots cannot be read is not asked for them again until it changes or has been down."""
+        """Opens a connection to a model within the stall time-out. Returns None where the proxy can only relay.
+
+        A server whose slots cannot be read is not asked for them again until it changes or has been down.
+        """
         props = self.props
         try:
             async with asyncio.timeout(self._settings.stall_timeout):
@@ -377,7 +392,7 @@ class Upstream:
                         break
             except Refused as refusal:
                 if model is not None and refusal.status == 400:
-                    break  # unloaded, and the bad state with it
+                    break  # the model was unloaded, and its bad state with it
             except (Unreachable, TimeoutError):
                 pass
         del self._faults[model]

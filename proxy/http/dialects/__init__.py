@@ -16,5 +16,5 @@ BY_PATH: dict[str, Dialect] = {
 
 
 def for_errors(path: str) -> Dialect:
-    """The dialect in whose shape the proxy's own errors on this path come."""
+    """Returns the dialect that shapes the proxy's own errors on this path."""
     return BY_PATH.get(path.removesuffix("/count_tokens"), BY_PATH["/v1/chat/completions"])

@@ -20,7 +20,7 @@ COMMENT = b":\n\n"
 @dataclass(frozen=True, slots=True)
 class Prompt:
     fingerprint: Fingerprint
-    chat: Json | None = None  # or a raw `prompt`; None if it cannot be rendered into tokens
+    chat: Json | None = None  # the chat form or a raw `prompt`; None if it cannot be rendered into tokens
 
 
 @dataclass(slots=True)
@@ -57,7 +57,7 @@ class Reply:
         return (thoughts or "") + (text or "")
 
     def add_call(self, id: str | None, name: str | None, arguments: str) -> str:
-        """Without an id it goes on with the last one."""
+        """Adds a piece of a tool call, and returns its arguments. A piece without an id continues the last call."""
         if id is not None or not self.calls:
             self.calls.append({"id": id or "", "name": "", "arguments": ""})
         self.calls[-1]["name"] += name or ""
@@ -65,7 +65,7 @@ class Reply:
         return arguments
 
     def as_message(self) -> Json:
-        """The reply in the chat form."""
+        """Returns the reply as an assistant message of Chat Completions."""
         calls = [
             {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
             for call in self.calls
@@ -99,7 +99,10 @@ class Dialect(ABC):
     may_repeat_progress = True  # its progress events carry nothing else, so a second attempt can send them again
 
     def prompt(self, body: Json) -> Prompt | None:
-        """None if the body holds several prompts. A malformed body raises TypeError, KeyError or AttributeError."""
+        """Returns the request's fingerprint and its renderable form, or None if the body holds several prompts.
+
+        A malformed body raises TypeError, KeyError or AttributeError.
+        """
         return Prompt(chat_fingerprint(chat := self.chat_form(body)), chat)
 
     def chat_form(self, body: Json) -> Json:
@@ -111,25 +114,25 @@ class Dialect(ABC):
 
     @abstractmethod
     def read_event(self, data: Json, reply: Reply) -> str:
-        """Returns the generated text in it: content, thoughts or tool arguments."""
+        """Reads a stream's event into `reply`, and returns its generated text: content, thoughts or tool arguments."""
 
     @abstractmethod
     def read_body(self, data: Json, reply: Reply) -> str:
-        """The same for a reply that is not streamed."""
+        """Reads a reply that is not streamed into `reply`, and returns its generated text."""
 
     async def count(self, llama: Llama, path: str, body: Json) -> int:
-        """The prompt's tokens, by the server. Raises Refused on a build that cannot count them."""
+        """Has the server count the prompt's tokens. Raises Refused on a build that cannot count them."""
         return await llama.count_tokens(self.count_route or f"{path}/input_tokens", body)
 
     def keep_alive_for(self, headers: Mapping[str, str]) -> KeepAlive:
-        """Chooses the kind for a client whose profile names none."""
+        """Chooses the kind of keep-alive for a client whose profile names none."""
         return self.usual_keep_alive
 
     def keep_alive_event(self, reply: Reply) -> bytes:
         return COMMENT
 
     def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
-        """Empty where the server reports no progress either."""
+        """Returns an event that reports the prefill's progress, or nothing if the server has none in this dialect."""
         return b""
 
     def error_body(self, error: ProxyError) -> Json:

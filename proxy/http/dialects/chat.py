@@ -12,7 +12,7 @@ class Chat(Dialect):
     name = "chat"
 
     def keep_alive_for(self, headers: Mapping[str, str]) -> KeepAlive:
-        """Chooses comments for OpenAI's and Vercel's SDKs, which skip them.
+        """Chooses comments as keep-alives for OpenAI's and Vercel's SDKs, which skip them, and events for others.
 
         LangChain, and Vercel's older releases, would keep an event's empty id.
         """
@@ -27,9 +27,10 @@ class Chat(Dialect):
         return self._read(data, "message", reply)
 
     def keep_alive_event(self, reply: Reply) -> bytes:
-        """A first delta must have the role, or LangChain drops the tool calls that follow it.
+        """Returns a chunk without content, which has the role only if the server has not named the reply yet.
 
-        A named one must not, since OpenAI's Python SDK would append it to the server's.
+        A first delta must have the role, or LangChain drops the tool calls that follow it. A delta with the reply's id
+        must not, since OpenAI's Python SDK would append that role to the server's.
         """
         return sse.encode(_chunk({} if reply.head else {"role": "assistant"}) | reply.head)
 
@@ -51,6 +52,9 @@ class Chat(Dialect):
 
 
 def _chunk(delta: Json) -> Json:
-    """Makes a chunk that names no reply. SDKs take no id or model from it if all four are empty, as Azure has them."""
+    """Makes a chunk that names no reply: its id, object, time and model are empty.
+
+    SDKs take no id or model from a chunk in which all four are empty, since Azure sends such chunks.
+    """
     head = {"id": "", "object": "", "created": 0, "model": ""}
     return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}

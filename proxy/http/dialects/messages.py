@@ -107,7 +107,10 @@ def _function(tool: Json) -> Json:
 
 
 def _chat_messages(role: str, content: str | list[Json]) -> list[Json]:
-    """The message itself, if it holds more than tool results, and then those."""
+    """Converts one Anthropic message into chat messages.
+
+    The message itself comes first, if it holds more than tool results. Each tool result follows as a `tool` message.
+    """
     if isinstance(content, str):
         return [{"role": role, "content": content}]
     parts: list[Json] = []

@@ -59,16 +59,20 @@ class Responses(Dialect):
         return sse.encode({"type": "ping"}, "ping")
 
     def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
-        """The SDKs insist that a stream begins with `response.created`. The server's own follows, with the real id."""
+        """Returns a `response.in_progress` event with the progress, after a `response.created` if it is the first.
+
+        The SDKs insist that a stream begins with `response.created`. The server's own follows later, with the real id.
+        """
         response = {"response": {"id": "", "object": "response", "status": "in_progress", "output": []}}
         created = sse.encode({"type": "response.created"} | response, "response.created") if is_first else b""
         name = "response.in_progress"
         return created + sse.encode({"type": name} | response | {"prompt_progress": progress}, name)
 
     def error_event(self, body: Json) -> bytes:
-        """Gives the error twice: Codex reads it in `response`, and OpenAI's SDKs raise on the one at the top.
+        """Returns a `response.failed` event that holds the error twice.
 
-        Vercel's SDK refuses the event without a `sequence_number`. The server numbers no events, so none is repeated.
+        Codex reads the error in `response`, and OpenAI's SDKs raise on the error at the top. Vercel's SDK refuses the
+        event without a `sequence_number`. The server numbers no events, so no number is repeated.
         """
         error = body["error"] | {"code": str(body["error"].get("code"))}
         failed = {"type": "response.failed", "response": {"object": "response", "status": "failed", "error": error}}
