@@ -1,14 +1,14 @@
-"""Addresses as people type them."""
+"""Parses the addresses that people type, and probes ports on loopback."""
 
 import socket
 
 from yarl import URL
 
-SERVER_PORTS = (8080, 9931)  # llama-server's default, and the one that it has announced
+SERVER_PORTS = (8080, 9931)  # llama-server's default port, and the one that it has announced as its next
 
 
 def upstream_url(text: str) -> str:
-    """The server's root, from a URL with or without a scheme, a trailing `/` or `/v1`."""
+    """Returns the server's root URL. The text may lack a scheme, and may end in `/` or `/v1`."""
     typed = text.strip()
     try:
         url = URL(typed if "://" in typed else f"http://{typed}")
@@ -22,7 +22,7 @@ def upstream_url(text: str) -> str:
 
 
 def listen_address(text: str) -> tuple[str, int]:
-    """Host and port from `HOST:PORT`, `[::1]:PORT`, `:PORT` or `PORT`. The host defaults to loopback."""
+    """Parses `HOST:PORT`, `[::1]:PORT`, `:PORT` or `PORT` into a host and a port. The host defaults to loopback."""
     host, _, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
     if not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8081")
@@ -36,14 +36,14 @@ def free_port() -> int:
 
 
 def is_listening(port: int) -> bool:
-    """On loopback."""
+    """Tells whether anything accepts connections on this port of 127.0.0.1."""
     with socket.socket() as probe:
         probe.settimeout(0.5)
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def first_listening(*ports: int) -> str:
-    """The URL of the first that is in use, or else of the first."""
+    """Returns the loopback URL of the first port that is in use, or of the first port if none is."""
     return f"http://127.0.0.1:{next(filter(is_listening, ports), ports[0])}"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-# Loaded on demand, so that `serve` starts without the other commands' imports.
+# Each command's module is loaded on demand, so that `serve` starts without the other commands' imports.
 _COMMANDS = {
     "run": "proxy.commands.serve.command",
     "serve": "proxy.commands.serve.command",
@@ -23,7 +23,10 @@ _COMMANDS = {
 
 class _LazyGroup(click.Group):
     def main(self, *args: Any, **options: Any) -> Any:
-        """Leaves an agent's arguments as they are. On Windows click would expand `*`, `~` and variables in them."""
+        """Runs the command line, and leaves the arguments of `usher launch` as they were typed.
+
+        On Windows click would expand `*`, `~` and variables in the arguments that are meant for the agent.
+        """
         return super().main(*args, windows_expand_args=sys.argv[1:2] != ["launch"], **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:

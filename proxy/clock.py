@@ -1,4 +1,4 @@
-"""Seconds since the epoch that never jump, so that one clock serves durations and stored times."""
+"""A clock in seconds since the epoch that never jumps, so that it serves both durations and stored times."""
 
 import time
 

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-RETRY_AFTER_S = 2  # Claude Code exits on a long one
+RETRY_AFTER_S = 2  # Claude Code exits if it is told to wait long
 
 
 class Code(StrEnum):

@@ -25,7 +25,7 @@ def credentials_of(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def key_digest(credentials: Mapping[str, str]) -> str:
-    """Of the key that llama-server would read from these headers."""
+    """Returns a hash of the API key that llama-server would read from these headers."""
     key = (credentials.get("Authorization") or credentials.get("X-Api-Key", "")).removeprefix("Bearer ")
     return hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -41,5 +41,5 @@ def _without(headers: Mapping[str, str], dropped: frozenset[str]) -> CIMultiDict
 
 
 def _encodable(value: str) -> str:
-    """aiohttp reads bytes that are not UTF-8, but cannot write them."""
+    """Replaces a header value's bytes that are not UTF-8, since aiohttp reads such bytes but cannot write them."""
     return value if value.isascii() else value.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""What `usher run` or `usher serve` was told. The options in `commands/serve` give the defaults and the help."""
+"""The settings of `usher run` or `usher serve`. The options in `commands/serve` give the defaults and the help."""
 
 import ssl
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Front:
     prefix: str = ""
     tls: ssl.SSLContext | None = None
     reuses_port: bool = False
-    is_drop_in: bool = False  # it stands in for the server, so it answers as that would
+    is_drop_in: bool = False  # the proxy stands in for the server, so it answers as the server would
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,5 +44,5 @@ class Settings:
     stall_timeout: float
     drain_timeout: float
     save_timeout: float
-    server: ServerSettings | None = field(default=None, repr=False)  # of a server that the proxy starts
-    closes_slot_routes: bool = False  # the user's command for that server has no --slot-save-path
+    server: ServerSettings | None = field(default=None, repr=False)  # the server's settings, if the proxy starts it
+    closes_slot_routes: bool = False  # the user's own server command has no --slot-save-path

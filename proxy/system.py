@@ -43,14 +43,14 @@ if sys.platform == "win32":
         return _WANTED_FILES
 
     def user_id() -> int:
-        """Returns the owner that `stat` gives this user's files, which here is 0 for everyone."""
+        """Returns the owner that `stat` gives this user's files, which on Windows is 0 for everyone."""
         return 0
 
     def user_cache() -> Path:
         return Path(os.environ["LOCALAPPDATA"])
 
     def changed_ns(path: Path) -> int:
-        """Returns when the file last changed in any way. Here `st_ctime` is when it was made."""
+        """Returns when the file last changed in any way. On Windows `st_ctime` is only when the file was made."""
         times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO, in steps of 100 ns since 1601
         with path.open("rb") as file:
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
@@ -69,14 +69,14 @@ if sys.platform == "win32":
     def hand_over(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         """Runs a program on this console, and exits with its code. Windows cannot replace a process.
 
-        The console sends Ctrl-C to both, so this one lets it pass.
+        The console sends Ctrl-C to both processes, so this process ignores it.
         """
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, lambda *_: None)
         sys.exit(subprocess.call(command, env=env))
 
     class ProcessGroup:
-        """A job object, whose processes end when its last handle is closed."""
+        """A process and all that it starts, kept in a job object. They end when the job's last handle is closed."""
 
         def __init__(self, pid: int) -> None:
             self._pid, self._job = pid, ctypes.c_void_p(_kernel.CreateJobObjectW(None, None))
@@ -88,7 +88,7 @@ if sys.platform == "win32":
             _kernel.CloseHandle(process)
 
         def note_members(self) -> None:
-            """A job object knows them."""
+            """Does nothing, since a job object tracks its processes by itself."""
 
         def ask_to_end(self) -> None:
             with contextlib.suppress(OSError):
@@ -138,13 +138,16 @@ else:
         return [Path("/etc")]
 
     def hand_over(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-        """Replaces this process with a program, which so gets its terminal and its signals."""
+        """Replaces this process with a program, which takes over the terminal and the signals."""
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the program would inherit that
             signal.signal(number, signal.SIG_DFL)
         os.execve(command[0], list(command), env)
 
     class ProcessGroup:
-        """All of a session. A shell reads its groups from a pipe, and kills them when the proxy ends in any way."""
+        """All the processes of one session, which can be signalled together.
+
+        A watching shell reads the session's process groups from a pipe, and kills them when the proxy ends in any way.
+        """
 
         def __init__(self, pid: int) -> None:
             self._session, self._groups, (watched, held) = pid, {pid}, os.pipe()
@@ -155,7 +158,7 @@ else:
             os.close(watched)
 
         def note_members(self) -> None:
-            """Programs such as `timeout` start a group of their own."""
+            """Records the session's new process groups, since programs such as `timeout` start a group of their own."""
             for pid in () if self._pipe.closed else psutil.pids():
                 with contextlib.suppress(OSError):
                     if pid and os.getsid(pid) == self._session and (group := os.getpgid(pid)) not in self._groups:
@@ -177,9 +180,10 @@ else:
 
 
 def find_program(name: str) -> list[str] | None:
-    """Returns the words that start a program on the PATH.
+    """Returns the words that start a program on the PATH, or None if there is no such program.
 
-    On Windows npm installs a batch file, whose arguments cmd.exe would parse again. So what it starts is run instead.
+    On Windows npm installs a batch file, whose arguments cmd.exe would parse again. So the words name the program that
+    the batch file would start.
     """
     if (found := shutil.which(name)) is None:
         return None
@@ -200,9 +204,9 @@ def qwen_folder() -> Path:
 
 
 def exclude_from_backups(path: Path) -> None:
-    """Keeps a file or a folder out of Time Machine, if its file system allows that. Elsewhere it does nothing.
+    """Keeps a file or a folder out of Time Machine, if its file system allows that. Outside macOS it does nothing.
 
-    It sets the attribute that `tmutil addexclusion` sets, since that would start a process for each file.
+    It sets the attribute that `tmutil addexclusion` sets, since running `tmutil` would start a process for each file.
     """
     if sys.platform == "darwin":
         name = b"com.apple.metadata:com_apple_backup_excludeItem"

@@ -31,11 +31,11 @@ class ServerError(Exception):
 
 
 class Unreachable(ServerError):
-    """No connection, or a broken one."""
+    """The connection to the server could not be made, or it broke."""
 
 
 class Silent(Unreachable):
-    """No answer in time. The server may only be busy."""
+    """The server did not answer in time. It may only be busy."""
 
 
 class Refused(ServerError):
@@ -73,7 +73,7 @@ def typed(reply: object, kind: type[_Result]) -> _Result:
 
 
 def open_session() -> aiohttp.ClientSession:
-    """A session that adds nothing to a request, and changes nothing in a reply."""
+    """Opens an HTTP session that adds nothing to a request, and changes nothing in a reply."""
     return aiohttp.ClientSession(
         connector=Connector(_IDLE_CONNECTION_S),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
@@ -92,7 +92,7 @@ class Llama:
     session: aiohttp.ClientSession
     url: str
     credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
-    model: str | None = None  # a router needs it on every call
+    model: str | None = None  # a router needs the model's name on every call
     patience_s: float = ANSWER_S  # how long a server that is waking is waited for
     secret: SecretPath = field(default_factory=SecretPath)
 
@@ -103,7 +103,10 @@ class Llama:
     async def open(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """One exchange, exactly as given. Leaving before the reply's end hangs up, which cancels the work."""
+        """Sends one request exactly as given, and yields the response.
+
+        Leaving the block before the reply's end hangs up, which cancels the server's work.
+        """
         url = URL(self.secret.base_for(self.url, method, target) + target, encoded=True)
         try:
             async with self.session.request(method, url, headers=headers, data=body, allow_redirects=False) as reply:
@@ -117,7 +120,7 @@ class Llama:
             return await _read_json(reply)
 
     async def get_soon(self, path: str) -> Any:
-        """For what the server answers at once, however busy its slots are."""
+        """Gets a route that the server answers at once, however busy its slots are. Raises Silent after `ANSWER_S`."""
         try:
             return await asyncio.wait_for(self.get(path), ANSWER_S)
         except TimeoutError:
@@ -127,7 +130,10 @@ class Llama:
         return await self.while_alive(self.get(path))
 
     async def while_alive(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        """A server that reloads its model after a sleep answers only `/health`, for as long as that takes."""
+        """Awaits `work` for up to `patience_s`, and polls `/health` meanwhile to notice a server that has gone.
+
+        A server that reloads its model after a sleep answers only `/health`, for as long as the loading takes.
+        """
         task = asyncio.create_task(work)
         try:
             async with asyncio.timeout(self.patience_s):
@@ -145,7 +151,10 @@ class Llama:
             return await _read_json(reply)
 
     async def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
-        """The server notices a hang-up on a stream much sooner than on any other request."""
+        """Posts a request as a stream, and yields the JSON of each event. Raises Refused for an error.
+
+        The server notices a hang-up on a stream much sooner than on any other request.
+        """
         async with self._posting(path, body | {"stream": True}) as reply:
             if reply.status != 200:
                 raise Refused(reply.status, await reply.read())
@@ -171,7 +180,7 @@ class Llama:
         return typed(await self.post("/detokenize", {"tokens": list(tokens)}), replies.Detokenized).content
 
     async def count_tokens(self, path: str, body: Json) -> int:
-        """Raises Refused on a build that lacks the route."""
+        """Has the server count a request's prompt tokens. Raises Refused on a build that lacks the route."""
         return typed(await self.post(path, body), replies.TokenCount).input_tokens
 
     async def slots(self) -> list[replies.Slot]:
@@ -190,7 +199,10 @@ class Llama:
         options: Json | None = None,
         on_progress: Callable[[int, int], None] | None = None,
     ) -> Prefilled:
-        """Leave exactly `prompt` in a slot. `on_progress` gets the tokens reused and the tokens held so far."""
+        """Prefills `prompt`, so that a slot holds exactly its tokens. With `slot` None the server picks the slot.
+
+        `on_progress` gets the tokens reused and the tokens held so far.
+        """
         body = {
             "prompt": prompt,
             "id_slot": -1 if slot is None else slot,
@@ -232,7 +244,10 @@ class Llama:
         return all(token.logprob is not None for token in reply.completion_probabilities)
 
     async def can_save(self) -> bool:
-        """Asks for an action that does not exist: a server that can save answers 400, any other 501."""
+        """Tells whether the server can save slots.
+
+        It asks for an action that does not exist: a server that can save answers 400, and any other 501.
+        """
         try:
             await self.post("/slots/0?action=none", {})
         except Refused as refusal:
@@ -240,7 +255,7 @@ class Llama:
         return False
 
     async def overwrite(self, slot: int) -> Prefilled:
-        """Replace a slot's state with one token. On older builds nothing else drops its checkpoints."""
+        """Replaces a slot's state with one token. On older builds nothing else drops the slot's checkpoints."""
         return await self.prefill([0], slot, {"cache_prompt": False})
 
     async def erase(self, slot: int) -> int:
@@ -253,7 +268,10 @@ class Llama:
         return Transferred(reply.n_saved, reply.n_written, (reply.timings or replies.Timings()).save_ms / 1e3)
 
     async def restore(self, slot: int, name: str) -> Transferred:
-        """Safe only after `overwrite` and `erase`: a checkpoint left in the slot would corrupt later answers."""
+        """Loads a snapshot file into a slot.
+
+        This is safe only after `overwrite` and `erase`: a checkpoint left in the slot would corrupt later answers.
+        """
         reply = await self._act(slot, "restore", {"filename": name})
         return Transferred(reply.n_restored, reply.n_read, (reply.timings or replies.Timings()).restore_ms / 1e3)
 

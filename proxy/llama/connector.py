@@ -13,16 +13,17 @@ class Connector(aiohttp.TCPConnector):
     def __init__(self, idle_s: float) -> None:
         super().__init__(limit=0, keepalive_timeout=idle_s)
         protocol: type[ResponseHandler] = _Replies
-        self._factory = partial(protocol, loop=self._loop)  # aiohttp has no public way to choose it
+        self._factory = partial(protocol, loop=self._loop)  # aiohttp has no public way to choose the protocol
 
 
 class _Replies(ResponseHandler):
     _ends_with_head = False
 
     def data_received(self, data: bytes) -> None:
-        """Parses the head of a reply that can have no body apart from what follows it, and ends its connection.
+        """Feeds data to the parser. The head of a 204 or 304 reply is fed alone, and its connection is not reused.
 
-        aiohttp takes the stray last chunk for a broken next reply, and drops all that it has read in the same call.
+        Such a reply can have no body. So aiohttp takes the stray last chunk for a broken next reply, and drops all that
+        it has read in the same call.
         """
         if self._ends_with_head or _WITHOUT_BODY.match(data):
             self._ends_with_head = True

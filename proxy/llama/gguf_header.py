@@ -9,7 +9,7 @@ from typing import BinaryIO
 _SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _STRING, _ARRAY = 8, 9
 _MAX_KEY_BYTES = 1024
-_BUILT_IN_WINDOW = (b"llama4.", b"gemma2.", b"exaone", b"smallthinker.")  # these have one by default
+_BUILT_IN_WINDOW = (b"llama4.", b"gemma2.", b"exaone", b"smallthinker.")  # these have a window by default
 _UNREADABLE = (OSError, KeyError, ValueError, OverflowError, struct.error)
 
 

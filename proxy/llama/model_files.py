@@ -30,7 +30,7 @@ class ModelFile:
 
     @classmethod
     def at(cls, path: Path) -> "ModelFile":
-        """Raises OSError if the file is not there."""
+        """Reads the file's present size and stamp. Raises OSError if the file is not there."""
         stat = path.stat()
         return cls(path, stat.st_size, f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {system.changed_ns(path)}")
 
@@ -41,7 +41,10 @@ class ModelFile:
             return False
 
     def is_older_than(self, moment: float) -> bool:
-        """Tells whether the path has led to this content since that moment, as far as change times show."""
+        """Tells whether the file, and the links and folders that lead to it, last changed before `moment`.
+
+        The answer is only as good as the change times of the file system.
+        """
         return max(system.changed_ns(self.path), *_redirections_ns(self.path), 0) / 1e9 < moment
 
 
@@ -109,7 +112,7 @@ def _arguments(words: Sequence[str], *flags: str) -> list[str]:
 
 
 def _values(words: Sequence[str], *flags: str) -> list[str]:
-    """Each of these flags takes a list with commas."""
+    """Returns all the values of these flags, each of which takes a list with commas."""
     return [value for row in csv.reader(_arguments(words, *flags)) for value in row if value]
 
 
@@ -118,9 +121,10 @@ def _listens(process: psutil.Process, port: int | None) -> bool:
 
 
 def _redirections_ns(path: Path) -> Iterator[int]:
-    """Yields when each link on the way was made, and when each folder was moved there.
+    """Yields when each link in the path was made, and when each of its folders was moved there.
 
-    Either can put an old file under the path. A move sets only a folder's change time, and a new entry sets both times.
+    Either can put an old file under the path. A move sets only a folder's change time, while a new entry in the folder
+    sets its modification time too.
     """
     for part in (path, *path.absolute().parents):
         stat = part.lstat()

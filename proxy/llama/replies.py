@@ -21,7 +21,7 @@ class Props(Struct):
     chat_template_tool_use: str | None = None
     chat_template_caps: dict[str, object] = {}
     build_info: str | None = None
-    max_instances: int = 0  # of a router
+    max_instances: int = 0  # how many models a router keeps loaded
     models_autoload: bool = True
 
     @property
@@ -37,7 +37,7 @@ class ModelStatus(Struct):
 class Model(Struct):
     id: str
     aliases: list[str] | None = None
-    status: ModelStatus | str | None = None  # only a router's is an object
+    status: ModelStatus | str | None = None  # only a router gives an object
 
     @property
     def router_status(self) -> ModelStatus:

@@ -23,7 +23,10 @@ _SECRET = re.compile(r"/usher-[0-9a-f]{32}\|?")
 
 @dataclass(slots=True)
 class SecretPath:
-    """An empty one hides nothing. All clients of one server share one, since it is emptied if the server ignores it."""
+    """The secret prefix of one server's routes. An empty text hides nothing.
+
+    All clients of a server share one instance, since the text is emptied if the server ignores it.
+    """
 
     text: str = field(default="", repr=False)
 
@@ -36,7 +39,10 @@ class SecretPath:
         return cls(found[0] if (found := _SECRET.match(environment.get(VARIABLE, ""))) else "")
 
     def base_for(self, url: str, method: str, target: str) -> str:
-        """Returns what must stand before a call's target. `url` is the server's, with the user's own prefix."""
+        """Returns the base URL for a call, with the secret in it if the call's route is hidden.
+
+        `url` is the server's URL, with the user's own prefix.
+        """
         is_slot_action = method == "POST" and target.startswith("/slots/")
         if not self.text or (self.text.endswith("|") and not is_slot_action):
             return url

@@ -46,11 +46,14 @@ class PrivateAddress:
 
     @property
     def words(self) -> list[str]:
-        """They go last, since the last of a repeated flag wins."""
+        """The flags that set this address. They must end the command, since the last of a repeated flag wins."""
         return ["--host", "127.0.0.1", "--port", str(self.port)]
 
     def environment(self, base: Mapping[str, str] = os.environ) -> dict[str, str]:
-        """Sets Vertex AI's port even outside its mode, since a script may turn that on."""
+        """Returns `base` with Vertex AI's port variable set to this port.
+
+        The variable is set even outside Vertex AI's mode, since a script may turn that mode on.
+        """
         return {**base, PREDICTION_PORT: str(self.port)}
 
 
@@ -81,7 +84,7 @@ def spelled_for_server(folder: Path, working_folder: Path = Path()) -> str | Non
 
 class ServerCommand:
     def __init__(self, words: Sequence[str], inner: Invocation | None = None) -> None:
-        """`inner` is how the server is started, where the words name a script."""
+        """Takes the user's command. If `words` name a script, `inner` is how that script starts the server."""
         self.words, self._inner, self._is_script = list(words), inner or Invocation(words), inner is not None
 
     def edited(self, removed: Collection[str], added: Flags) -> "ServerCommand":
@@ -118,10 +121,14 @@ class ServerCommand:
 
     @property
     def api_key(self) -> str | None:
-        """One of those that the server takes. Of a file the last, since the server keeps a BOM in the first."""
+        """One of the API keys that the server takes, or None if no key can be sent in a header.
+
+        Of the keys in a file the last is preferred, since the server keeps a BOM as part of the first.
+        """
         lines = _text(path).splitlines() if (path := self.path("--api-key-file")) else []
         keys = self.values("--api-key") + [line for line in lines[::-1] if line and line[0] != "#"]
-        return next((key for key in keys if key == key.strip() and key.isprintable()), None)  # no header holds others
+        # A header could not carry any other key.
+        return next((key for key in keys if key == key.strip() and key.isprintable()), None)
 
     @property
     def default_port(self) -> int:
@@ -133,14 +140,17 @@ class ServerCommand:
 
     @property
     def offered_flags(self) -> set[str]:
-        """Empty if the command gives no help."""
+        """The long flags that the build's help lists. The set is empty if the command gives no help."""
         return set(re.findall(r"--[a-z][\w-]+", self._usage))
 
     def spelling_of(self, folder: Path) -> str | None:
         return spelled_for_server(folder, self._inner.folder)
 
     def flags_to_add(self, slot_dir: str | None, model_path: str | None = None) -> Flags:
-        """`model_path` is for a command that leaves the choice of the file to the server, as `-hf` does."""
+        """Returns the recommended cache flags to add to this command, given its model and what its build offers.
+
+        `model_path` names the model of a command that leaves the choice of the file to the server, as `-hf` does.
+        """
         model = self._inner.folder / model_path if model_path else self.path("--model") or self._downloaded_model()
         has_window = bool(model and sliding_window(model))
         return recommended_flags(self.settings, slot_dir, has_window=has_window, offered=self.offered_flags)
@@ -164,7 +174,10 @@ class ServerCommand:
         return [word for i, word in enumerate(self.words) if i not in address]
 
     def _downloaded_model(self) -> Path | None:
-        """Finds a file that `-hf` has fetched before, so that the server need not be started twice to show its kind."""
+        """Finds a sliding-window model among the files that `-hf` has fetched before from this repository.
+
+        The server then need not be started twice to show the kind of its model.
+        """
         if not (repo := self.settings.get("--hf-repo")):
             return None
         variables = self._inner.environment
@@ -177,7 +190,10 @@ class ServerCommand:
         return self._printed_by("--help")
 
     def _printed_by(self, flag: str) -> str:
-        """Runs the server with one flag. The user's are left out, so that a mistake in them does not hide the text."""
+        """Runs the server with one flag, and returns what it prints, or "" if it cannot run or takes too long.
+
+        The user's flags are left out, so that a mistake in them does not hide the text.
+        """
         inner = self._inner
         end = found.stop if (found := server_words(inner.words)) else None
         command = [*inner.words[:end], flag]
@@ -199,7 +215,7 @@ def _configs() -> list[str]:
 
 
 def _text(path: Path) -> str:
-    """The server itself reports a file that it needs and cannot read."""
+    """Returns a file's text, or "" if it cannot be read. The server itself reports such a file if it needs it."""
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:

@@ -9,7 +9,7 @@ _EVENT_END = re.compile(rb"\r?\n\r?\n")
 
 
 class EventSplitter:
-    """Yields each event with its terminator, so that the events and `rest` add up to the input."""
+    """Cuts a byte stream into events. Each keeps its terminator, so the events and `rest` add up to the input."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -30,13 +30,13 @@ class EventSplitter:
 
 
 def data_of(event: bytes) -> bytes | None:
-    """The event's data, or None for a comment."""
+    """Returns the event's data, or None for an event without data, such as a comment."""
     lines = [line[5:].strip() for line in event.splitlines() if line.startswith(b"data:")]
     return b"\n".join(lines) if lines else None
 
 
 def json_object(data: bytes) -> dict[str, Any]:
-    """The JSON object in `data`; empty if it holds anything else."""
+    """Returns the JSON object in `data`, or an empty dict if `data` holds anything else."""
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:

@@ -7,11 +7,14 @@ from policies.calls import CacheLayout
 
 MAGIC = b"qsgg"
 VERSIONS = (2, 3, 4)  # 2 on b9864, 3 from b10867 to b11401, 4 on b11434
-_HEADER_BYTES = (12, 28)  # with no tokens: as a plain list, and as newer builds wrap it
+_HEADER_BYTES = (12, 28)  # the header of a file without tokens: plain, and as newer builds wrap the token list
 
 
 def read_layout(data: bytes) -> CacheLayout | None:
-    """None for an unknown format. After the tokens comes each attention cache: its streams, and their cells."""
+    """Reads the cache's layout from the file of an empty slot. Returns None for an unknown format.
+
+    After its tokens the file has each attention cache: the number of streams, and each stream's number of cells.
+    """
     try:
         magic, version, words = struct.unpack_from("<4sII", data)
         (streams,) = struct.unpack_from("<I", data, start := 12 + 4 * words)
@@ -25,7 +28,10 @@ def read_layout(data: bytes) -> CacheLayout | None:
 
 
 def layout_of_size(size_bytes: int, slot_count: int) -> CacheLayout | None:
-    """For a file that the proxy cannot see. None unless just one layout gives that size."""
+    """Infers the cache's layout from the size of an empty slot's file, for a file that the proxy cannot see.
+
+    Returns None unless exactly one layout gives that size.
+    """
     fitting = [
         CacheLayout(streams, caches == 2)
         for header, streams, caches in itertools.product(_HEADER_BYTES, {1, slot_count}, (1, 2))

@@ -43,7 +43,7 @@ class _Cache:
 
 
 def read_window(path: Path) -> Window | None:
-    """Describes a file's window, or returns None if the whole prompt fits into that. It blocks."""
+    """Describes a file's window, or returns None if the whole prompt fits into the window. It blocks."""
     with path.open("rb") as file:
         if (window := _find_window(file)).first_position < 1:
             return None
@@ -52,9 +52,10 @@ def read_window(path: Path) -> Window | None:
 
 
 def pad_window(path: Path, window_tokens: int) -> int:
-    """Rewrites only the window's section, which is the last, and returns the file's new size. It blocks.
+    """Adds one cell of zeros before a file's window, and returns the file's new size. It blocks.
 
-    The section can have gigabytes, so it is moved in place through a small buffer, from its end to its start.
+    Only the window's section is rewritten, which is the last. The section can have gigabytes, so it is moved in place
+    through a small buffer, from its end to its start.
     """
     with path.open("r+b") as file:
         if (window := _find_window(file)).first_position < 1:
@@ -81,7 +82,7 @@ def _find_window(file: BinaryIO) -> _Cache:
 def _add_cell(file: BinaryIO, window: _Cache, size: int) -> int:
     """Puts one more cell at the start of every column, and returns the file's new size."""
     shift = added = sum(table.width * table.columns for table in window.tables)
-    end = size  # all that follows it has been moved
+    end = size  # all that follows this offset has been moved
     for table in reversed(window.tables):
         column_bytes, zeros = window.cells * table.width, bytes(table.width)
         _move(file, table.start + table.columns * column_bytes, end, shift)
@@ -112,7 +113,7 @@ def _move(file: BinaryIO, start: int, end: int, shift: int) -> None:
 
 
 def _read_cache(file: BinaryIO, version: int, size: int) -> _Cache:
-    """Passes over one attention cache, without reading its keys and values."""
+    """Skips over one attention cache and returns where its parts lie, without reading its keys and values."""
     cache = _Cache()
     for _ in range(_read(file, "<I")[0]):
         if not (count := _read(file, "<I")[0]):
@@ -135,7 +136,10 @@ def _read_cache(file: BinaryIO, version: int, size: int) -> _Cache:
 
 
 def _read_cells(file: BinaryIO, count: int) -> tuple[int, int]:
-    """Returns the first position and the sequence of cells that hold one run of positions, in any order."""
+    """Reads `count` cells, and returns their lowest position and their sequence.
+
+    Raises UnknownFormat unless the cells hold one run of positions of one sequence. Their order does not matter.
+    """
     first, sequences, sequence = _read(file, _CELL.format)
     last, is_one_sequence, seen = first, sequences == 1, bytearray(count)
     seen[first % count] = 1

@@ -36,7 +36,10 @@ def is_wrapper(words: Sequence[str]) -> bool:
 
 
 def with_name_for_shell(words: Sequence[str]) -> tuple[str, ...]:
-    """After `sh -c SCRIPT`, the next word is the script's name, so that would swallow the first added flag."""
+    """Appends a script name to a command that ends in `sh -c SCRIPT`, and leaves any other command as it is.
+
+    The shell takes the next word as the script's name, so it would otherwise swallow the first added flag.
+    """
     is_inline = len(words) >= 3 and Path(words[-3]).stem in _SHELLS
     return (*words, "sh") if is_inline and re.fullmatch(r"-\w*c", words[-2]) else tuple(words)
 
@@ -51,7 +54,10 @@ def refuse_container(words: Sequence[str]) -> None:
 
 
 def find_server(pid: int, port: int) -> psutil.Process | None:
-    """The process under `pid` that listens on `port`. Raises BadWrapper if the server listens elsewhere."""
+    """Returns the process, `pid` or a descendant, that listens on `port`, or None if none does.
+
+    Raises BadWrapper if the server listens elsewhere or runs in a container.
+    """
     listening: dict[int, psutil.Process] = {}
     with contextlib.suppress(psutil.Error):
         for process in _family(pid):
@@ -100,7 +106,10 @@ def _family(pid: int) -> list[psutil.Process]:
 
 
 def _starting_server(pid: int, added: list[str]) -> psutil.Process | None:
-    """Finds the server's own program with the added flags, which a script's `llama-server --version` lacks."""
+    """Finds the llama-server process under `pid` whose command has the added flags.
+
+    The flags tell the real server from a script's call of `llama-server --version`.
+    """
     for process in reversed(_family(pid)):
         with contextlib.suppress(psutil.Error):
             if is_server(words := process.cmdline()) and _without(words, added) != words:

@@ -1,1 +1,1 @@
-"""Snapshot files and their index."""
+"""What the proxy keeps on disk: snapshot files, their index, and the history of requests."""

@@ -15,7 +15,11 @@ _FINDERS_FILE = ".DS_Store"
 
 
 def exclude_folder(folder: Path) -> bool:
-    """Excludes the folder and returns True, or else only the proxy's files, since the user's own need their backup."""
+    """Excludes the snapshots from backups, and returns True if the whole folder was excluded.
+
+    In a folder other than the default that also holds the user's files, only the proxy's files are excluded, since the
+    user's need their backup.
+    """
     if _is_default(folder):
         system.exclude_from_backups(folder)
         with contextlib.suppress(OSError):

@@ -31,7 +31,7 @@ def extra_bytes(folder: Path, name: str = "") -> Counter[str]:
 
 
 def size_of(path: Path) -> int:
-    """Returns 0 for a file that is gone, since another proxy may delete one at any time."""
+    """Returns a file's size, or 0 if the file is gone, since another proxy may delete it at any time."""
     try:
         return path.stat().st_size
     except OSError:
@@ -45,9 +45,9 @@ def delete_snapshot(folder: Path, name: str) -> None:
 
 
 def delete_strays(folder: Path) -> None:
-    """Deletes the checkpoints whose snapshot is gone, which an earlier release leaves behind.
+    """Deletes the `.ckpt` files whose snapshot is gone, which an earlier release leaves behind.
 
-    Other endings stay, since with no snapshot beside it a file may be someone's copy of one.
+    Files with other endings stay, since a file with no snapshot beside it may be someone's copy of a snapshot.
     """
     for path in extra_files(folder):
         if path.suffix == ".ckpt" and OWN_FILE.fullmatch(path.stem) and not path.with_suffix("").exists():

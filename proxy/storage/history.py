@@ -36,7 +36,10 @@ Totals = defaultdict[str, dict[str, float]]  # seconds, by the kinds and names o
 
 
 class History:
-    """Several proxies can share the file. Without a folder, or with a file that cannot be used, it lasts one run."""
+    """Stores ended requests and each day's totals in an SQLite file, which several proxies can share.
+
+    Without a folder, or with a file that cannot be used, the history stays in memory and lasts one run.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._path = folder / FILE_NAME if folder is not None else None

@@ -72,12 +72,12 @@ class NewerFormat(Exception):
 
 
 class Damaged(sqlite3.DatabaseError):
-    """The file is no index any more, as opposed to one that is locked, read-only or on a full disk."""
+    """The index file is corrupt. A file that is locked, read-only or on a full disk does not raise this."""
 
 
 class Index:
     def __init__(self, path: Path | None, run: str = "") -> None:
-        """Without a path it lasts for this run only."""
+        """Opens the index and brings it to the present format. Without a path the index lasts for this run only."""
         if path is not None:
             path.touch(mode=0o600)
         self._db, self._run = sqlite3.connect(path or ":memory:", timeout=_BUSY_S, isolation_level=None), run
@@ -108,7 +108,7 @@ class Index:
             raise sqlite3.DatabaseError("it is damaged")
 
     def version(self) -> int:
-        """It changes whenever another process has written."""
+        """Returns a number that changes whenever another process has written to the index."""
         return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def close(self) -> None:
@@ -133,14 +133,17 @@ class Index:
         ]
 
     def keep_model(self, m: StoredModel) -> None:
-        """The column `predates_references` is always 0. It stays because earlier releases read it."""
+        """Stores a model's record, in place of any earlier record with its namespace.
+
+        The column `predates_references` is always written as 0. It stays because earlier releases read it.
+        """
         row = [m.namespace, m.identity, orjson.dumps([*m.fingerprint.items()]), m.settings]
         more = [m.proven_window and orjson.dumps(m.proven_window), m.name, m.seconds_per_prompt_token]
         self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, 0, ?, ?, ?)", [*row, *more])
         self._db.execute("INSERT OR REPLACE INTO model_drafts VALUES (?, ?)", [m.namespace, orjson.dumps(m.drafts)])
 
     def known_files(self, path: str) -> list[KnownFile]:
-        """Lists what has been under this path, the latest first."""
+        """Lists the recorded versions of the model file at this path, the latest first."""
         query = "SELECT path, stamp, size_bytes, label, digest FROM model_files WHERE path = ? ORDER BY rowid DESC"
         return [KnownFile(*row) for row in self._db.execute(query, [path])]
 
@@ -157,19 +160,19 @@ class Index:
         self._db.execute("INSERT INTO writes VALUES (?, ?, ?)", [at, size_bytes, self._run])
 
     def unfinished(self) -> list[tuple[str, str | None]]:
-        """Each name with its run."""
+        """Lists the snapshots whose save has begun and not finished, each with the run that began it."""
         return self._db.execute("SELECT name, run FROM snapshots WHERE scope IS NULL").fetchall()
 
     def unsynced(self) -> list[tuple[str, float]]:
         return self._db.execute("SELECT name, unsynced_at_boot FROM snapshots WHERE unsynced_at_boot").fetchall()
 
     def uses(self) -> dict[str, tuple[float, bool]]:
-        """Of each finished one: when it was last used, and whether it is a reference."""
+        """Maps each finished snapshot's name to when it was last used, and whether it is a reference."""
         rows = self._db.execute("SELECT name, used_at, reference IS NOT NULL FROM snapshots WHERE scope IS NOT NULL")
         return {name: (used_at, bool(is_reference)) for name, used_at, is_reference in rows}
 
     def finished(self, names: Iterable[str]) -> list[tuple[Snapshot, int]]:
-        """Each with its file's modification time."""
+        """Loads the named finished snapshots, each with the modification time that was recorded for its file."""
         rows = (self._db.execute("SELECT * FROM snapshots WHERE name = ?", [name]).fetchone() for name in names)
         found = []
         for name, scope, kind, blob, held, size, modified_ns, used, reference, *_ in filter(None, rows):
@@ -209,7 +212,7 @@ class Index:
         self._db.execute("DELETE FROM snapshots WHERE name = ?", [name])
 
     def empty_log(self) -> None:
-        """Until then, removed rows can still be read from the files."""
+        """Empties SQLite's write-ahead log. Until that is done, removed rows can still be read from the files."""
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 

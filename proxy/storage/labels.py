@@ -32,7 +32,11 @@ class Labels:
         return any(each.stamp == file.stamp for each in await self._store.known_files(file.path))
 
     async def of(self, files: list[ModelFile]) -> list[str]:
-        """Waits only for a file that may be an earlier one with a new stamp, and only for `_PATIENCE_S` in all."""
+        """Returns each file's label, and gives a new label to a file that has none.
+
+        It waits for a digest only where a file may be an earlier file with a new stamp, and only for `_PATIENCE_S` in
+        all.
+        """
         deadline = asyncio.get_running_loop().time() + _PATIENCE_S
         return [await self._label(file, deadline) for file in files]
 
@@ -51,7 +55,7 @@ class Labels:
         return known.label
 
     async def _add_digest(self, file: ModelFile, known: KnownFile) -> None:
-        """Reads with one thread, since the server needs the others."""
+        """Computes and stores a file's digest. It reads with one thread, since the server needs the other cores."""
         async with self._one_at_a_time:
             if digest := await _digest(file, 1):
                 self._store.keep_file(replace(known, digest=digest))
@@ -62,7 +66,10 @@ class Labels:
 
 
 async def _digest(file: ModelFile, readers: int) -> str | None:
-    """Returns None if the file cannot be read, or changes meanwhile. It reads in parts, so a stop never waits long."""
+    """Returns a digest of the file's content, or None if the file cannot be read or changes meanwhile.
+
+    The file is read in parts, so that stopping the proxy never waits long.
+    """
     whole, starts = hashlib.sha256(), range(0, file.size_bytes, _PART_BYTES)
     try:
         for first in range(0, len(starts), readers):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from proxy.storage import files
 
-_FREE_SHARE, _MOST_FREE_BYTES = 10, 4 * 2**30  # a tenth of the disk stays free, but no more than this
+_FREE_SHARE, _MOST_FREE_BYTES = 10, 4 * 2**30  # a tenth of the disk stays free, but no more than 4 GiB
 _FREED_WITHIN_S = 40.0  # Btrfs, ZFS and APFS show a deleted file's space only after a while
 _INDEX_BYTES = 2**20  # enough to open the index
 
@@ -27,7 +27,7 @@ class Room:
         free_bytes, kept_bytes = self._space()
         measured = free_bytes + held_bytes - kept_bytes
         self._deletions = [each for each in self._deletions if each[0] > time.monotonic() - _FREED_WITHIN_S]
-        # Otherwise each deletion whose space does not show yet would cause the next.
+        # Recent deletions count as freed. Otherwise each deletion whose space does not show yet would cause the next.
         hoped = measured + sum(size_bytes for _, size_bytes in self._deletions)
         self._last_bytes = max(0, measured, min(self._last_bytes, hoped))
         return self._last_bytes
@@ -36,12 +36,12 @@ class Room:
         self._deletions.append((time.monotonic(), size_bytes))
 
     def fits(self, size_bytes: int, *, at_a_pinch: bool = False) -> bool:
-        """Tells whether so much can be written now. At a pinch it may take half of the space that is kept free."""
+        """Tells whether `size_bytes` can be written now. `at_a_pinch` allows half of the space that is kept free."""
         free_bytes, kept_bytes = self._space()
         return free_bytes - size_bytes >= (kept_bytes / 2 if at_a_pinch else kept_bytes)
 
     def free_for_index(self) -> None:
-        """Deletes the oldest snapshots of a disk that is quite full, since there the index could not be opened."""
+        """Deletes the oldest snapshots until the disk has enough free space to open the index."""
         if self._folder is not None and self._space()[0] < _INDEX_BYTES:
             own = [path for path in self._folder.iterdir() if files.OWN_FILE.fullmatch(path.name)]
             own.sort(key=lambda path: -path.lstat().st_mtime_ns)
@@ -49,7 +49,7 @@ class Room:
                 files.delete_snapshot(self._folder, own.pop().name)
 
     def _space(self) -> tuple[float, int]:
-        """Returns the bytes that are free, and those that must stay so. Some file systems do not tell."""
+        """Returns the disk's free bytes, and how many must stay free. A disk that does not tell counts as endless."""
         with contextlib.suppress(OSError):
             if self._folder is not None and (usage := shutil.disk_usage(self._folder)).total:
                 return usage.free, min(usage.total // _FREE_SHARE, _MOST_FREE_BYTES)

@@ -14,7 +14,7 @@ class Run:
         self._lock: FileLock | None = None
 
     def enter(self, folder: Path) -> None:
-        while self._lock is None or not Path(self._lock.lock_file).exists():  # another may have just cleared it away
+        while self._lock is None or not Path(self._lock.lock_file).exists():  # another proxy may have just deleted it
             self._lock = _lock_of(folder, self.id)
             self._lock.acquire()
 
@@ -25,7 +25,7 @@ class Run:
 
 
 def living_runs(folder: Path) -> set[str]:
-    """It also clears away the locks of those that were killed."""
+    """Returns the ids of the runs that hold a lock in this folder, and deletes the locks of killed runs."""
     alive = set()
     for path in folder.glob(f"{NAME_PREFIX}*.lock"):
         run = path.stem.removeprefix(NAME_PREFIX)

@@ -26,7 +26,7 @@ from proxy.telemetry.logs import log, warn_once
 
 _WATCH_S = 1.0
 _BOOT_DRIFT_S = 10  # the system works out its start from the clock, which is adjusted
-_ROOM_STEP_BYTES = 2**20  # a smaller change is no news
+_ROOM_STEP_BYTES = 2**20  # the engine is not told of a smaller change
 _LAYOUT_BYTES = 2**16  # more than the caches of an empty slot take in a file
 _Stamp = tuple[int, int]  # a file's size and modification time
 
@@ -36,13 +36,13 @@ class Store:
         self.folder = folder
         self.is_persistent = False
         self._disk = ThreadPoolExecutor(1, "store")  # one thread keeps the writes in order
-        self._syncing = ThreadPoolExecutor(1, "sync")  # it takes seconds, and the next save must not wait for it
+        self._syncing = ThreadPoolExecutor(1, "sync")  # a sync takes seconds, and the next save must not wait for it
         self._stamps: dict[str, _Stamp] = {}  # of the files that are kept
         self._saved: dict[str, _Stamp] = {}  # of the files that are whole, until they are kept or deleted
         self._run = Run()
-        self._uses: dict[str, tuple[float, bool]] = {}  # as the index had them at the last look
+        self._uses: dict[str, tuple[float, bool]] = {}  # `Index.uses` at the last look
         self._version = 0
-        self._is_out_of_backups = False  # the whole folder
+        self._is_out_of_backups = False  # the whole folder is excluded from backups
         self._room, self._told_room_bytes = Room(folder), math.inf
         self._sizes: dict[str, int] = {}  # of the finished snapshots with their extra files, until they are gone
         self._expected: dict[str, int] = {}  # the sizes of the saves that are under way
@@ -71,11 +71,11 @@ class Store:
         await asyncio.wrap_future(self._later(self._index.close))
 
     async def begin(self, name: str) -> None:
-        """Before the server writes the file."""
+        """Records in the index that a save is starting. It must come before the server writes the file."""
         await asyncio.wrap_future(self._later(partial(self._begin, name)))
 
     async def wait_for_room(self, name: str, size_bytes: int) -> bool:
-        """Waits for the deletions that a save needs, and tells whether it fits then. Most saves need none."""
+        """Tells whether a save fits on the disk. If it does not fit at once, pending deletions are awaited first."""
         self._expected[name] = size_bytes
         if await asyncio.to_thread(self._room.fits, sum(self._expected.values())):
             return True
@@ -84,7 +84,10 @@ class Store:
         return await asyncio.to_thread(self._room.fits, size_bytes, at_a_pinch=True)
 
     async def inspect(self, name: str, saved: Transferred) -> Transferred:
-        """Adds what the folder shows of a file that has just been saved. It must come before `keep`."""
+        """Marks a save's result as seen and adds its extra files' size, if the folder shows the file whole.
+
+        It must be called before `keep`.
+        """
         self._expected.pop(name, None)
         stamp = await asyncio.to_thread(self._stamp, name)
         if self.folder is None or stamp is None or stamp[0] != saved.size_bytes:
@@ -94,7 +97,7 @@ class Store:
         return replace(saved, is_seen=True, extra_bytes=extras[name])
 
     async def is_intact(self, name: str) -> bool:
-        """Tells whether a file is as it was saved. One that the proxy cannot see is taken to be."""
+        """Tells whether a file is as it was saved. A file that the proxy cannot see counts as intact."""
         return (stamp := self._stamps.get(name)) is None or await asyncio.to_thread(self._stamp, name) == stamp
 
     def keep(self, snapshot: Snapshot) -> None:
@@ -140,7 +143,10 @@ class Store:
         return self._disk.submit(_attempt, work)
 
     def _after_syncs(self, work: Callable[[], None]) -> None:
-        """So that a crash never loses an old snapshot before the one that replaces it is safe."""
+        """Queues work for the disk thread once all pending syncs are done.
+
+        So a crash never loses an old snapshot before the snapshot that replaces it is safe.
+        """
         self._syncing.submit(self._later, work)
 
     def _sync(self, name: str) -> None:
@@ -157,7 +163,11 @@ class Store:
     # The methods below run on the disk thread.
 
     def _begin(self, name: str) -> None:
-        """Makes the file with mode 600 for the server to fill, unless a server runs as another user and could not."""
+        """Adds a save's row to the index, and makes its file with mode 600 for the server to fill.
+
+        The file is made only if all servers are known to run as this user, since another user could not write to it. A
+        scratch file is never made.
+        """
         self._index.begin(name)
         if self.folder is not None and self._writers == {system.user_id()} and not name.endswith("scratch.bin"):
             with contextlib.suppress(OSError):
@@ -199,7 +209,10 @@ class Store:
         return StoreOpened(found.snapshots, found.models, has_folder, self.is_persistent, found.writes, room_bytes)
 
     def _new_room(self) -> RoomChanged | None:
-        """Measures the room. Another proxy's save under way lessens it, since this one's engine does not count that."""
+        """Measures the room for snapshots, and returns an event if it has changed enough to tell the engine.
+
+        A save that another proxy has under way lessens the room, since this proxy's engine does not count that save.
+        """
         own = [name for name, run in self._index.unfinished() if run == self._run.id and name not in self._sizes]
         room_bytes = self._room.measure(sum(self._sizes.values()) + sum(map(self._bytes_of, own)))
         told = self._told_room_bytes
@@ -231,7 +244,10 @@ class Store:
         return StoreChanged(tuple(stored), removed, tuple(self._index.models()), self._index.others_writes())
 
     def _clear_up(self) -> None:
-        """After runs that ended during a save. In this order, since a run has its lock before it has any row."""
+        """Deletes the unfinished snapshots of runs that ended during a save.
+
+        The rows are read before the locks, since a run has its lock before it has any row.
+        """
         unfinished = self._index.unfinished()
         alive = living_runs(self.folder) if self.folder is not None and self.is_persistent else {self._run.id}
         for name in (name for name, run in unfinished if run not in alive):
@@ -255,7 +271,10 @@ class Store:
         return index
 
     def _delete(self, name: str, stamp: _Stamp | None) -> None:
-        """A file that someone else has written since is no longer the proxy's to delete."""
+        """Deletes a snapshot's files and its row in the index.
+
+        A file that no longer matches `stamp` stays: someone else has written it, so it is not the proxy's to delete.
+        """
         assert self.folder is not None
         self._sizes.pop(name, None)
         if stamp is None or self._stamp(name) in (stamp, None):

@@ -44,7 +44,7 @@ def is_news(event: str, about: str) -> bool:
 
 class _Writer(structlog.WriteLogger):
     def msg(self, message: str) -> None:
-        """After a SIGHUP the terminal is gone, and there are still slots to save."""
+        """Writes a line and ignores a failure: after a SIGHUP the terminal is gone, but slots must still be saved."""
         with contextlib.suppress(OSError):
             super().msg(message)
 
@@ -53,7 +53,10 @@ class _Writer(structlog.WriteLogger):
 
 class _HttpLibraryHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        """aiohttp logs malformed HTTP with a traceback that quotes the client's bytes."""
+        """Passes one of aiohttp's records to the proxy's log, with no traceback if the error is aiohttp's own.
+
+        aiohttp logs malformed HTTP with a traceback that quotes the client's bytes.
+        """
         error = record.exc_info[1] if record.exc_info else None
         if error is not None and not type(error).__module__.startswith("aiohttp"):
             log.error("internal error", exc_info=error)

@@ -36,16 +36,16 @@ class Trace:
     owner: str = ""
     client: str | None = None
     upstream: str | None = None
-    model: str | None = None  # its id behind a router
-    model_name: str | None = None  # as its snapshots have it
+    model: str | None = None  # the model's id behind a router
+    model_name: str | None = None  # the name under which the model's snapshots are stored
     status: int | None = None
     result: str | None = None
     reply_id: str | None = None  # the server's name for a streamed chat reply, by which a client can control it
     job: JobView = field(default_factory=JobView)  # as the engine last showed it
     is_streamed: bool | None = None
-    is_relayed: bool = False  # so `job` is measured, and not the engine's
-    can_keep_thoughts: bool = False  # its chat template
-    merged_system_messages: int = 0  # because its template refused them
+    is_relayed: bool = False  # the request was only relayed, so `job` is measured and not the engine's view
+    can_keep_thoughts: bool = False  # the model's chat template can keep earlier thoughts
+    merged_system_messages: int = 0  # how many were merged because the chat template refused them
     # These may quote a prompt, so they are never logged.
     error: str | None = None
     first_words: str | None = None
@@ -105,7 +105,7 @@ class Trace:
         }
 
     def report(self) -> None:
-        """The log line and the metrics of a request that has ended."""
+        """Writes the log line and updates the metrics for a request that has ended."""
         assert self.ended_at is not None
         job, route = self.job, self.route
         log.info("request", **{name: value for name, value in self.summary().items() if value is not None})
