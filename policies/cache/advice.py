@@ -6,7 +6,7 @@ from policies.views import Advice
 
 
 def advice(caps: Capabilities, *, has_queued: bool) -> tuple[Advice, ...]:
-    """Lists better flags for the server. `has_queued` says that a request which got a reply had met another."""
+    """Lists better flags for the server. `has_queued` says that an answered request has found another one there."""
     found = []
     # A second cache may be an indexer's, so only the model's file or a snapshot's size proves a window.
     has_window = caps.info.window_tokens or caps.saves_whole_state is False
@@ -27,7 +27,8 @@ def advice(caps: Capabilities, *, has_queued: bool) -> tuple[Advice, ...]:
     elif not caps.can_save:
         why = "without snapshots a shared prefix is prefilled once per slot, and nothing survives a restart"
         found.append(Advice("no-slot-saving", usual_flags(), why))
-    if caps.clears_idle_slots and (caps.can_save or caps.info.has_projector):  # else the advice above has this flag
+    # Otherwise the advice above already includes this flag.
+    if caps.clears_idle_slots and (caps.can_save or caps.info.has_projector):
         why = "the server clears idle slots, so it picks the slots itself and agents overwrite each other"
         found.append(Advice("idle-slots-cleared", usual_flags(can_save=True), why))
     if caps.ignores_cache:

@@ -1,4 +1,4 @@
-"""The same server as it would be with no proxy. It hears only of the clients' requests."""
+"""Models the same server as it would be with no proxy ("the server alone"), from the clients' requests only."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,11 @@ from policies.cache.slot_cache import Ending, Prompt, Seat, SlotCache
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """One request at the server alone."""
+    """One request as the server alone would have handled it."""
 
     query: Query
     start: Start | None = None  # None while it waits for a slot
-    moved_tokens: int = 0  # between slots and the RAM cache, before it could start
+    moved_tokens: int = 0  # tokens moved between slots and the RAM cache before it could start
     is_answered: bool = False
     is_exact: bool = True  # False if its slot held a prefill that was cancelled at an unknown point
 
@@ -24,7 +24,7 @@ class Baseline:
         self._seats = [Seat() for _ in range(caps.info.slot_count)]
         self._running: dict[Turn, Seat] = {}
         self._deferred: list[Turn] = []
-        self._abandoned: set[Seat] = set()  # their last request left before it was known how far it had come
+        self._abandoned: set[Seat] = set()  # slots whose last request left at an unknown point of its prefill
 
     def has_in_a_slot(self, cache: SlotCache) -> bool:
         """True if the server alone would still have this state in an idle slot."""
@@ -42,7 +42,10 @@ class Baseline:
             self._deferred.append(turn)
 
     def start_of(self, turn: Turn) -> Start:
-        """What a request that has been answered would have started from. It may have overtaken others here."""
+        """Returns what an answered request would have started from at the server alone.
+
+        If the request is still queued in the baseline, it overtakes the others and gets the least recently used slot.
+        """
         if turn.start is None:
             self._deferred.remove(turn)
             self._launch(turn, [min(self._seats, key=lambda seat: seat.used_at)])
@@ -50,7 +53,7 @@ class Baseline:
         return turn.start
 
     def answer(self, turn: Turn, prompt: Prompt, reused: int, reply: int | None) -> None:
-        """Notes what the request leaves in its slot. `reply` is None if it was cancelled before its first token."""
+        """Records what a request leaves in its slot. `reply` is None if it was cancelled before its first token."""
         cache, ending = self._running[turn].cache, Ending.CUT_SHORT if reply is None else Ending.REPLY
         self._model.compute(cache, turn.query, reused, ending, reply or 0)
         cache.prompt, turn.is_answered = prompt, reply is not None

@@ -9,13 +9,13 @@ from policies.records import BUDGET_PERIOD_S
 class WriteBudget:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self._own: list[tuple[float, int]] = []  # times and sizes
-        self._writes: deque[tuple[float, int]] = deque()  # with those of other runs, oldest first
+        self._own: list[tuple[float, int]] = []  # the time and size of each write of this run
+        self._writes: deque[tuple[float, int]] = deque()  # the writes of all runs, oldest first
         self._spent_bytes = 0
-        self._wanted_bytes = 1  # of the last save, if that was refused
+        self._wanted_bytes = 1  # the size of the last save, if that was refused
 
     def load(self, others: Iterable[tuple[float, int]]) -> None:
-        """In place of those that it was given before."""
+        """Replaces the known writes of other runs with these times and sizes."""
         self._writes = deque(sorted([*self._own, *others]))
         self._spent_bytes = sum(size_bytes for _, size_bytes in self._writes)
 
@@ -30,7 +30,10 @@ class WriteBudget:
         return self._spent_bytes
 
     def allows(self, size_bytes: int, now: float) -> bool:
-        """After a refusal it counts as spent until that much fits, unless that much never would."""
+        """True if a write of this size fits the budget.
+
+        After a refusal, `is_spent` is true until a write of that size fits, unless it exceeds the whole budget.
+        """
         fits = self.spent_bytes(now) + size_bytes <= self.limit_bytes
         self._wanted_bytes = size_bytes if not fits and size_bytes <= self.limit_bytes else 1
         return fits

@@ -12,17 +12,17 @@ from policies.prompts.fingerprint import CHECKPOINT_DISTANCE
 from policies.records import Snapshot
 from policies.views import Feature
 
-_DEFAULT_SLOT_COUNT = 4  # what llama-server has, in one shared pool, when no -np is given
-_LARGEST_WINDOW_TOKENS = 8192  # of the models that llama.cpp runs
+_DEFAULT_SLOT_COUNT = 4  # the slots that llama-server has, in one shared pool, when no -np is given
+_LARGEST_WINDOW_TOKENS = 8192  # the largest among the models that llama.cpp runs
 _GUESS_LASTS_S = 900
 
 
 @dataclass(slots=True)
 class _Guess:
-    """A conclusion from so many failures in a row. It expires, so that the feature is tried again."""
+    """A conclusion drawn from `needed` failures in a row. It expires, so that the feature is tried again."""
 
     needed: int
-    why: str | None = None  # set while it holds
+    why: str | None = None  # the last failure, set while the conclusion holds
     _failures: int = 0
     _until: float = 0.0
 
@@ -37,7 +37,10 @@ class _Guess:
 
 @dataclass(slots=True)
 class Capabilities:
-    """The command line, the model's file and a calibration give facts. An inference only fills a field that is None."""
+    """What is known about one server's limits, behaviour and snapshots.
+
+    The command line, the model's file and a calibration give facts. An inference only fills a field that is None.
+    """
 
     info: ModelInfo
     without: tuple[Feature, ...] = ()
@@ -45,29 +48,29 @@ class Capabilities:
     ram_bytes: float = 8192 * 2**20
     max_checkpoints: int = 32
     checkpoint_step: int = 8192
-    similarity: float = 0.1  # the share of a prompt that a slot must hold to be picked for it; 0 if none is
+    similarity: float = 0.1  # the share of a prompt that a slot must hold to be picked for it; 0 turns this off
     sleeps_after_s: float = math.inf
     pool_tokens: int = 0
-    # How it behaves.
+    # How the server behaves.
     memory: Memory = memory.UNKNOWN
     window_tokens: int | None = None  # the model's sliding window; 0 if it has none
-    splits_batches: bool | None = None  # at every user message
+    splits_batches: bool | None = None  # the server starts a new batch at every user message
     clears_idle_slots: bool | None = None
     has_ram_cache: bool | None = None
     pins_use_ram_cache: bool | None = None
     shares_pool: bool | None = None
-    reports_sizes: bool = False  # of its slots, as builds from b9864 on do
-    keeps_checkpoints: bool | None = None  # then it never rolls back into a window that is gone
+    reports_sizes: bool = False  # `/slots` reports the tokens in each slot, as builds from b9864 on do
+    keeps_checkpoints: bool | None = None  # if True, the server never rolls back into a window that is gone
     saves_whole_state: bool | None = None
     mixes_adapters: bool = False  # its caches may hold state from several LoRA scales
-    # Its snapshots.
+    # The server's snapshots.
     namespace: str | None = None  # stands for the weights, template, adapters and settings
     why_no_restores: str | None = None
-    pads_window: bool = False  # a saved window is reused only with one more cell
-    is_vetted: bool = False  # calibration has checked all that speaks against restores
-    defers_proof: bool | None = None  # of a padded window, until a pause; None until that is decided
+    pads_window: bool = False  # a saved window is reused only if its file is padded with one more cell
+    is_vetted: bool = False  # calibration has checked everything that could rule out restores
+    defers_proof: bool | None = None  # the proof of a padded window waits for a pause; None until that is decided
     file_growth: tuple[float, float] = (0, 0)  # a snapshot's fixed bytes, and its bytes per token
-    state_bytes: tuple[float, float] = (0, 0)  # the same, beyond a sliding window
+    state_bytes: tuple[float, float] = (0, 0)  # the same two numbers, for a state longer than a sliding window
     why_no_saves: str | None = None
     failed_saves: _Guess = field(default_factory=lambda: _Guess(1))
     useless_restores: _Guess = field(default_factory=lambda: _Guess(2))
@@ -101,7 +104,7 @@ class Capabilities:
         self.shares_pool = is_shared if self.shares_pool is None else self.shares_pool
 
     def observe_idle_slot(self, *, was_cleared: bool) -> None:
-        """Takes what became of a slot that was idle while a request started in another."""
+        """Learns if the server clears idle slots, from a slot that was idle while a request started in another."""
         if self.clears_idle_slots is None:
             self.clears_idle_slots = was_cleared
             if was_cleared:
@@ -111,12 +114,15 @@ class Capabilities:
         self.mixes_adapters = self.info.has_adapters
 
     def observe_batches(self, result: Prefilled) -> None:
-        """A server that keeps checkpoints gives a prompt's last few tokens a batch of their own."""
+        """Learns if the server keeps checkpoints. If so, it gives a prompt's last few tokens a batch of their own."""
         ends = result.batch_ends
         self.keeps_checkpoints = bool(ends) and ends[-1] - CHECKPOINT_DISTANCE in ends
 
     def observe_probe(self, kind: Memory, marked: Prefilled, first: Transferred, last: Transferred) -> None:
-        """Takes how a short prompt rolled back, a prefill of it with two user messages, and two of its files."""
+        """Learns the kind of memory, whether batches split at user messages, and how files grow, from a calibration.
+
+        `marked` is a short prompt's prefill with two user messages. `first` and `last` are two saves of that prompt.
+        """
         self.memory = kind
         if len(marked.checkpoints_at) > 1:
             self.splits_batches = marked.checkpoints_at[0] in marked.batch_ends
@@ -124,7 +130,10 @@ class Capabilities:
         self.file_growth = self.state_bytes = last.size_bytes - per_token * last.tokens, per_token
 
     def observe_layout(self, layout: CacheLayout) -> None:
-        """Takes the caches in an empty slot's file. A second one is a window, or an indexer's cache."""
+        """Learns if slots share a pool and if the model has a window, from the caches in an empty slot's file.
+
+        A second cache in the file is either a sliding window or an indexer's cache.
+        """
         self.shares_pool = layout.streams < self.info.slot_count
         given = self.info.settings
         cannot_be_window = not self.keeps_checkpoints and given is not None and given.get("--swa-full") != "1"
@@ -139,7 +148,8 @@ class Capabilities:
     def observe_sizes(self, readings: Iterable[Reading]) -> None:
         self.reports_sizes |= any(reading.held_tokens is not None for reading in readings)
         if self.reports_sizes and self.has_ram_cache and self.pins_use_ram_cache is None and self.info.is_in_router:
-            self.pins_use_ram_cache = True  # on all builds that report sizes; a pause needs it to make room for a test
+            # This holds on all builds that report sizes. A calibration in a pause needs to know it, to free a slot.
+            self.pins_use_ram_cache = True
 
     def observe_snapshot(self, snapshot: Snapshot) -> None:
         if self.is_cut_to_window(snapshot):
@@ -167,7 +177,10 @@ class Capabilities:
         self.defers_proof = is_deferred
 
     def is_cut_to_window(self, snapshot: Snapshot) -> bool:
-        """True if a file is smaller than a whole cache, which grows by the same bytes with every token."""
+        """True if a snapshot holds only a sliding window.
+
+        Such a file is smaller than a whole cache, which grows by the same bytes with every token.
+        """
         fixed, per_token = self.file_growth
         return snapshot.size_bytes < fixed + per_token * (snapshot.held_tokens - 0.5)
 
@@ -220,12 +233,16 @@ class Capabilities:
 
     @property
     def may_have_ram_cache(self) -> bool:
-        """Only the builds that do not report their slots' sizes keep pinned requests from a RAM cache."""
+        """True unless the server is known to have no RAM cache.
+
+        If pinned requests skip the cache on a build that reports its slots' sizes, there is none, since only older
+        builds keep pinned requests from it.
+        """
         return self.has_ram_cache is not False and not (self.pins_use_ram_cache is False and self.reports_sizes)
 
     @property
     def has_ram_tier(self) -> bool:
-        """The proxy can move a conversation to the server's RAM cache and back."""
+        """True if the proxy can move a conversation to the server's RAM cache and back."""
         return bool(self.pins_use_ram_cache) and self.clears_idle_slots is False and not self.is_guarded
 
     @property
@@ -234,7 +251,7 @@ class Capabilities:
 
     @property
     def restores_may_work(self) -> bool:
-        """True also while the write budget is spent, since reading a file wears no disk."""
+        """True if nothing known rules out restores. A spent write budget does not, since reading wears no disk."""
         return self._why_no_files is None
 
     @property
@@ -249,7 +266,10 @@ class Capabilities:
 
     @property
     def may_keep_whole_window(self) -> bool:
-        """True if it may run with `--swa-full`. Of a server that cannot save, only the model's file can tell."""
+        """True if the server may be running a sliding-window model with `--swa-full`.
+
+        If the server cannot save slots, only the model's file can show that there is a window.
+        """
         given = self.info.settings if self.info.is_private and self.keeps_checkpoints is None else None
         if self.keeps_checkpoints or self.memory is memory.NO_CHECKPOINTS or (given and given.get("--swa-full") != "1"):
             return False
@@ -267,17 +287,20 @@ class Capabilities:
 
     @property
     def may_mix_slots(self) -> bool:
-        """One slot's cells may lie between another's."""
+        """True if the slots may share a pool, so that one slot's cells may lie between another's."""
         return self.info.slot_count > 1 and self.shares_pool is not False
 
     @property
     def shares_window_cells(self) -> bool:
-        """Any slot's batch may take a window's oldest cell, which a file needs, and its padding."""
+        """True if one slot's batch may take the oldest cell of another slot's window, or its padding.
+
+        A file of that slot needs both.
+        """
         return self.pads_window and self.may_mix_slots
 
     @property
     def is_guarded(self) -> bool:
-        """The server can reuse state that is wrong; see `trust`."""
+        """True if the server can reuse state that is wrong, so that the proxy must guard against that; see `trust`."""
         return self.may_lose_window or self.may_overwrite_window or self.mixes_adapters
 
     @property
@@ -286,7 +309,10 @@ class Capabilities:
 
     @property
     def picks_slots(self) -> bool:
-        """True if the server must choose the slot, since a pin to one that it has cleared skips its RAM cache."""
+        """True if the server, not the proxy, must choose the slot.
+
+        A pin to a slot that it has cleared would skip its RAM cache.
+        """
         return bool(self.clears_idle_slots) and not self.is_guarded
 
     @property

@@ -1,4 +1,4 @@
-"""The saved slots: which one fits a prompt, what to call the next, and which to drop for room."""
+"""The catalog of snapshots: which file fits a prompt, what to name the next file, and which to drop for room."""
 
 import hashlib
 import itertools
@@ -16,7 +16,7 @@ from policies.commands import Command, DeleteFile, KeepFile, KeepModel, KeepWrit
 from policies.prompts.tokens import Tokens
 from policies.records import NAME_PREFIX, Kind, Snapshot, StoredModel
 
-MAX_UNSEEN_FILES = 64  # per model, where the proxy cannot delete files
+MAX_UNSEEN_FILES = 64  # per model, in a folder where the proxy cannot delete files
 _MAX_SNAPSHOTS = 1024
 _MAX_REMEMBERED = 64
 _HALF_FORGOTTEN_S = 600
@@ -30,12 +30,12 @@ class Match:
 
 
 class SaveLocation:
-    """Where one server's files go."""
+    """The names that one server's files get, and whether the proxy can see their folder."""
 
     def __init__(self, label: str) -> None:
         self.prefix = f"{NAME_PREFIX}{hashlib.sha256(label.encode()).hexdigest()[:8]}-"
         self.scratch_name = f"{self.prefix}scratch.bin"
-        self.is_visible = False  # its --slot-save-path is the proxy's --slot-dir
+        self.is_visible = False  # the server's --slot-save-path is the proxy's --slot-dir
 
 
 class Catalog:
@@ -43,7 +43,7 @@ class Catalog:
         self.tree, self.budget = PrefixTree(), WriteBudget(write_bytes)
         self.snapshots: dict[str, Snapshot] = {}
         self.models: dict[str, StoredModel] = {}
-        self.reading: Counter[str] = Counter()  # a file is not deleted while a restore of it runs
+        self.reading: Counter[str] = Counter()  # running restores by file name; such a file is not deleted
         self.has_folder = self.is_persistent = False
         self._limit_bytes, self._room_bytes, self._out = limit_bytes, math.inf, out
         self._unique = (f"{run_id}{number:x}" for number in itertools.count())
@@ -56,7 +56,7 @@ class Catalog:
 
     @property
     def extra_bytes(self) -> int:
-        """Returns the most that a fork has written beside one file, which is to be expected of the next too."""
+        """Returns the most bytes that a fork of llama.cpp wrote beside one file, as an estimate for the next file."""
         return max((snapshot.extra_bytes for snapshot in self.snapshots.values()), default=0)
 
     def load(self, snapshots: Iterable[Snapshot], models: Iterable[StoredModel], now: float) -> None:
@@ -75,7 +75,7 @@ class Catalog:
         return "the last 24 hours have used up --write-budget" if self.budget.is_spent(now) else None
 
     def has_plenty_for(self, size_bytes: float, now: float) -> bool:
-        """True if a spare file leaves half of the folder, and half of the write budget, to the conversations' own."""
+        """True if a spare file of this size leaves half of the folder and of the write budget to conversations."""
         fits = 2 * size_bytes <= min(self._limit_bytes, self._room_bytes)
         return fits and 2 * (self.budget.spent_bytes(now) + size_bytes) <= self.budget.limit_bytes
 
@@ -83,13 +83,19 @@ class Catalog:
         return [snapshot for snapshot in self.snapshots.values() if snapshot.namespace == namespace]
 
     def of_name(self, name: str) -> list[Snapshot]:
-        """The snapshots of all models with this name, whatever their files and settings. The oldest have no name."""
+        """Returns the snapshots of all models with this name, whatever their files and settings.
+
+        Models that were stored without a name, as the oldest were, match any name.
+        """
         namespaces = {namespace for namespace, model in self.models.items() if model.name in (name, "")}
         return [snapshot for snapshot in self.snapshots.values() if snapshot.namespace in namespaces]
 
     def best(self, scope: str, tokens: Tokens, in_part: bool, most: float = math.inf) -> Match | None:
-        """For the first `most` tokens. `in_part` is whether a prompt can start from a file that goes on differently."""
-        key = scope, id(tokens), in_part  # each dispatch asks again for every request that waits
+        """Returns the snapshot from which most of the first `most` tokens can be reused, or None if none fits.
+
+        `in_part` says whether a prompt can start from a file that goes on differently.
+        """
+        key = scope, id(tokens), in_part  # cached, since each dispatch asks again for every waiting request
         if key not in self._found:
             matches = itertools.islice(self._search(scope, tokens, in_part), 1 if in_part else None)
             self._found[key] = tokens, list(matches)
@@ -110,7 +116,10 @@ class Catalog:
         self._out.append(KeepModel(model))
 
     def reserve(self, location: SaveLocation, expected: int, now: float) -> str | None:
-        """A name to save under, with room made for the `expected` bytes. Hand it to `commit` or `abandon`."""
+        """Makes room for `expected` bytes and returns a name to save under, or None if the save cannot be made.
+
+        The caller must end the reservation with `commit` or `abandon`.
+        """
         if expected > self._limit_bytes:
             why = "one conversation needs more than --slot-dir-size"
             self._out.append(Log("warning", "snapshot too large", {"why": why}, once=""))
@@ -133,7 +142,7 @@ class Catalog:
         self._out += (KeepWrite(now, size_bytes), Tally("snapshot_written", (), size_bytes))
 
     def commit(self, snapshot: Snapshot) -> bool:
-        """False if there is no room for it."""
+        """Adds a saved snapshot to the catalog. Returns False if it was dropped at once for lack of room."""
         del self._being_saved[snapshot.name]
         self.update(snapshot)
         if snapshot.disk_bytes > min(self._limit_bytes, self._room_bytes):
@@ -161,7 +170,10 @@ class Catalog:
                 self._out.append(DeleteFile(name))
 
     def drop_superseded(self, scope: str, conversation_id: int, needed: Iterable[Tokens], in_part: bool) -> None:
-        """A conversation's own snapshots that are not the best start for any prefix in `needed`."""
+        """Drops a conversation's own snapshots that are not the best start for any prefix in `needed`.
+
+        A model's reference, and a file that is being restored, are kept.
+        """
         keep = {match.snapshot for prefix in needed if (match := self.best(scope, prefix, in_part))}
         own = [s for s in self.snapshots.values() if s.conversation_id == conversation_id and s.scope == scope]
         for s in own:
@@ -169,13 +181,13 @@ class Catalog:
                 self.drop(s.name)
 
     def set_aside(self, conversation_id: int) -> None:
-        """Keeps the files of a mode that a conversation has left from being superseded by those of its new mode."""
+        """Marks a conversation's files as spare once it has switched modes, so that new files do not supersede them."""
         for s in list(self.snapshots.values()):
             if s.conversation_id == conversation_id and s.kind is Kind.CONVERSATION:
                 self.update(s, kind=Kind.SPARE)
 
     def drop_outgrown(self, longer: Snapshot) -> None:
-        """Drops the spare files with which a newer one begins."""
+        """Drops the spare snapshots that are a prefix of `longer`, except a model's reference."""
         holders = (s for _, found in self.tree.contained(longer.scope, longer.tokens) for s in found)
         for s in [s for s in holders if s.kind is Kind.SPARE and s is not longer and not s.reference]:
             self.drop(s.name)
@@ -209,9 +221,10 @@ class Catalog:
         return None
 
     def _least_wanted_first(self, snapshots: list[Snapshot], now: float) -> list[Snapshot]:
-        """By the prefill that each saves for a byte, times its chance of being read, which falls with its age.
+        """Returns the snapshots in the order in which to drop them, without those that are being restored.
 
-        A model's reference goes after its other snapshots, which are of no use without it.
+        A snapshot's worth is the prefill that it saves per byte, times its chance of being read, which falls with its
+        age. A model's reference comes after the model's other snapshots, which are of no use without it.
         """
         worth = {
             s: _CHANCES[s.kind] * len(s.tokens) / s.disk_bytes / (_HALF_FORGOTTEN_S + max(0.0, now - s.used_at))

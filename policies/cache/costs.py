@@ -9,16 +9,17 @@ from policies.cache.drafts import lost_share
 from policies.records import Drafts
 
 BATCH_TOKENS = 2048  # the default of --batch-size
-GUESS_S = 0.2  # a request waits no longer for a save that may never be read
+GUESS_S = 0.2  # the longest that a request waits for a save that may never be read
 MIN_GAIN_TOKENS = 16  # below this, the calls around a transfer cost more than the prefill
 _FORGET_TRANSFER_S = 900  # after this, a slow transfer is given another try
 _PAUSE_AFTER_FAILURE_S = 20
-_OVERHEAD_BYTES = 2**20  # a save takes about as long to begin as it takes to write this much
+_OVERHEAD_BYTES = 2**20  # starting a save takes about as long as writing this many bytes
 _NOISE_S = 0.1  # one call's time can be off by this much on a busy machine
-_SHORT_PREFILL_TOKENS = range(68, 512)  # too long to be computed as a reply's tokens are, even where it is split
-_ASSUMED_DOUBLING_CELLS = 65536  # where a token's time is taken to double, until that has been measured
+# These prefills are too long to be computed the way a reply's tokens are, even where the server splits them.
+_SHORT_PREFILL_TOKENS = range(68, 512)
+_ASSUMED_DOUBLING_CELLS = 65536  # the depth at which a token's time is taken to double, until that is measured
 _MIN_SPREAD_CELLS = 2048
-_RESTORED_REPLIES = 8  # that are taken to follow a restore, before a pause is long enough to prefill its tokens
+_RESTORED_REPLIES = 8  # the replies expected after a restore, before a pause is long enough to prefill it again
 
 
 def _blend(old: float | None, new: float, weight: float = 0.3) -> float:
@@ -28,12 +29,12 @@ def _blend(old: float | None, new: float, weight: float = 0.3) -> float:
 @dataclass(slots=True)
 class TransferSpeed:
     fixed_tokens: float = 1024  # the fixed cost, such as a recurrent state, counted as this many tokens
-    usual_rate: float = 0.0  # seconds a token, where nothing has been measured lately
+    usual_rate: float = 0.0  # seconds per token, used when nothing has been measured lately
     _latest_rate: float = 0.0
     _measured_at: float = 0.0
 
     def observe(self, tokens: int, seconds: float, now: float) -> None:
-        """One slow transfer is believed at once; fast ones win trust back gradually."""
+        """Records a transfer's time. One slow transfer raises the estimate at once; fast ones lower it gradually."""
         rate = seconds / (tokens + self.fixed_tokens)
         self._latest_rate = max(rate, _blend(self._rate(now), rate))
         self._measured_at = now
@@ -55,7 +56,10 @@ class DepthCost:
         self._samples.append((cells, seconds_per_token))
 
     def added_seconds(self, cells: int, usual_seconds_per_token: float) -> float:
-        """What so many more cells add to each token. It is assumed until the samples span several depths."""
+        """Returns the seconds that so many more cells add to each token.
+
+        The slope is assumed until the samples span several depths.
+        """
         depths, seconds = [each[0] for each in self._samples], [each[1] for each in self._samples]
         if len(depths) < 4 or max(depths) - min(depths) < _MIN_SPREAD_CELLS:
             return usual_seconds_per_token * cells / _ASSUMED_DOUBLING_CELLS
@@ -66,28 +70,28 @@ class DepthCost:
 class Costs:
     save: TransferSpeed = field(default_factory=TransferSpeed)
     restore: TransferSpeed = field(default_factory=TransferSpeed)
-    swap: TransferSpeed = field(default_factory=TransferSpeed)  # between a slot and the server's RAM cache
+    swap: TransferSpeed = field(default_factory=TransferSpeed)  # transfers between a slot and the server's RAM cache
     prefill_depth: DepthCost = field(default_factory=DepthCost)
     reply_depth: DepthCost = field(default_factory=DepthCost)
     seconds_per_prompt_token: float | None = None
-    assumed_seconds_per_prompt_token: float = 0.001  # until a long prefill has been timed
+    assumed_seconds_per_prompt_token: float = 0.001  # used until a long prefill has been timed
     reply_tokens: float | None = None
     turn_seconds: float | None = None
-    step_seconds: float | None = None  # for one token of a reply
+    step_seconds: float | None = None  # the time of one token of a reply
     drafts: Drafts = field(default_factory=Drafts)
-    _short_prefill: tuple[int, float] = (0, 0.0)  # its tokens and its seconds
+    _short_prefill: tuple[int, float] = (0, 0.0)  # the tokens and seconds of the cheapest short prefill
     _saves_from: float = -math.inf  # after a failed save, none is tried until then
     _token_bytes: float = 1.0
-    _was_timed_alone: bool = False  # until then the rate is only an upper bound
+    _was_timed_alone: bool = False  # until a prefill has been timed with no other work, the rate is an upper bound
 
     @property
     def call_seconds(self) -> float:
-        """What one more batch costs, whatever its size. With experts on the CPU, that is seconds."""
+        """Returns the fixed cost of one more batch, whatever its size. With experts on the CPU, it can be seconds."""
         return self._excess_s if self._excess_s > _NOISE_S else 0.0
 
     @property
     def lost_draft_seconds(self) -> float:
-        """What one restore is expected to add to the replies after it."""
+        """Returns the seconds that one restore is expected to add to later replies, through drafts that are lost."""
         return lost_share(self.drafts) * _RESTORED_REPLIES * (self.reply_tokens or 0) * (self.step_seconds or 0)
 
     @property
@@ -96,26 +100,32 @@ class Costs:
         return seconds - self.prefill_seconds(tokens)
 
     def observe_sizes(self, fixed_bytes: float, token_bytes: float) -> None:
-        self.save.usual_rate *= max(1.0, token_bytes) / self._token_bytes  # a byte's time stays the same
+        self.save.usual_rate *= max(1.0, token_bytes) / self._token_bytes  # the time per byte stays the same
         self._token_bytes = max(1.0, token_bytes)
         self.save.fixed_tokens = (fixed_bytes + _OVERHEAD_BYTES) / self._token_bytes
         for speed in (self.restore, self.swap):
             speed.fixed_tokens = max(speed.fixed_tokens, self.save.fixed_tokens)
 
     def observe_first_save(self, size_bytes: int, seconds: float, empty_s: float) -> None:
-        """Takes the time to save a short prompt, and that to save an empty slot, which is all overhead."""
+        """Sets the usual speed of saves from the time that it took to save a short prompt.
+
+        `empty_s` is the time to save an empty slot, which is all overhead.
+        """
         self.save.usual_rate = max(seconds - empty_s, seconds / 4) / size_bytes * self._token_bytes
 
     def observe_failed_save(self, now: float) -> None:
         self._saves_from = now + _PAUSE_AFTER_FAILURE_S
 
     def observe_prefill(self, tokens: int, seconds: float, *, had_company: bool = False) -> None:
-        """Other work only ever adds to a call's time, so the cheapest short one counts."""
+        """Updates the estimates of a prompt token's time and of a call's fixed cost from one prefill.
+
+        Other work only ever adds to a call's time, so the fixed cost comes from the cheapest short prefill.
+        """
         if seconds <= 0 or tokens <= 0:
             return
         short_tokens, short_s = self._short_prefill
         is_cheaper = not short_tokens or seconds - self.prefill_seconds(tokens) < self._excess_s
-        # Two calls of unlike sizes tell a token's time from a call's, with no assumption about either.
+        # Two calls of different sizes separate the time per token from the time per call, without assuming either.
         is_paired = self.call_seconds > 0 and tokens >= 2 * short_tokens
         rate = (seconds - short_s) / (tokens - short_tokens) if is_paired else (seconds - self.call_seconds) / tokens
         rate = max(rate, seconds / 4 / tokens)
@@ -133,14 +143,14 @@ class Costs:
         self.turn_seconds = _blend(self.turn_seconds, prefill_s + reply_s)
 
     def observe_depth(self, cells: int, prefilled: int, prefill_s: float, reply_tokens: int, reply_s: float) -> None:
-        """Takes the times of a request that ran alone, with so many cells in use at its prompt's end."""
+        """Learns how depth slows tokens down, from a request that ran alone with `cells` in use at its prompt's end."""
         if prefilled >= 8 * MIN_GAIN_TOKENS:
             self.prefill_depth.observe(cells - prefilled // 2, max(0.0, prefill_s - self.call_seconds) / prefilled)
         if reply_tokens >= MIN_GAIN_TOKENS:
             self.reply_depth.observe(cells, reply_s / reply_tokens)
 
     def attention_seconds(self, cells: int, prompt_tokens: int, reply_tokens: float) -> float:
-        """What so many idle cells in a shared pool add to a request."""
+        """Returns the seconds that so many idle cells in a shared pool add to a request."""
         prefill_s = prompt_tokens * self.prefill_depth.added_seconds(cells, self.prefill_seconds(1))
         return prefill_s + reply_tokens * self.reply_depth.added_seconds(cells, self.step_seconds or 0.0)
 
@@ -148,11 +158,14 @@ class Costs:
         return tokens * (self.seconds_per_prompt_token or self.assumed_seconds_per_prompt_token)
 
     def swap_seconds(self, tokens: int, now: float) -> float:
-        """Until one has been timed, a swap is taken to cost what a save does."""
+        """Returns the expected time of a swap with the RAM cache. Until one has been timed, that of a save is used."""
         return (self.swap.seconds(tokens, now) or self.save.seconds(tokens, now)) if tokens else 0.0
 
     def restore_seconds(self, tokens: int, now: float) -> float:
-        """With the call that empties the slot first. Until one has been timed, it is taken to cost half a save."""
+        """Returns the expected time of a restore, including the call that empties the slot first.
+
+        Until a restore has been timed, it is taken to cost half a save.
+        """
         return (self.restore.seconds(tokens, now) or self.save.seconds(tokens, now) / 2) + (self.step_seconds or 0)
 
     def restore_pays(self, size_tokens: int, gain_tokens: int, now: float, also_s: float = 0.0) -> bool:
@@ -160,6 +173,9 @@ class Costs:
         return gain_tokens >= MIN_GAIN_TOKENS and cost < self.prefill_seconds(gain_tokens)
 
     def save_pays(self, size_tokens: int, gain_tokens: int, now: float, uses: float = 1.0, also_s: float = 0.0) -> bool:
-        """`uses` is how many restores of the snapshot to expect."""
+        """True if a save and its restores cost less time than the prefills that they spare.
+
+        `uses` is how many restores of the snapshot to expect. The result is False for a while after a failed save.
+        """
         seconds = (also_s + self.save.seconds(size_tokens, now)) / uses
         return now >= self._saves_from and self.restore_pays(size_tokens, gain_tokens, now, seconds)

@@ -8,21 +8,24 @@ the kind of draft and on the text, so it is measured.
 from policies.records import Acceptance, Drafts
 
 _ENOUGH_TOKENS = 32
-_MEMORY_TOKENS = 4096  # about so many of the latest reply tokens count
-_FORGOTTEN_TOKENS = 65536  # so that restores which have stopped are tried again in the end
+_MEMORY_TOKENS = 4096  # only about so many of the latest reply tokens count
+_FORGOTTEN_TOKENS = 65536  # a measured loss fades over so many tokens, so that restores are tried again in the end
 _NOISE = 0.1  # acceptance differs by about this share from one text to another
-_ASSUMED_LOSS = 0.5  # of the accepted drafts, until replies after a restore have been counted
+_ASSUMED_LOSS = 0.5  # the share of accepted drafts taken to be lost, until replies after a restore are counted
 
 
 def counted(drafts: Drafts, reply: Acceptance, *, is_restored: bool) -> Drafts:
-    """Returns the counts with one more reply in them."""
+    """Returns the counts of accepted drafts with one more reply added."""
     if is_restored:
         return Drafts(drafts.computed, _added(drafts.restored, reply))
     return Drafts(_added(drafts.computed, reply), _faded(drafts.restored, reply.tokens / _FORGOTTEN_TOKENS))
 
 
 def lost_share(drafts: Drafts) -> float:
-    """The share of its time that a reply after a restore loses. It is 0 until other replies have been counted."""
+    """Returns the share of its time that a reply loses after a restore, through fewer accepted drafts.
+
+    The share is 0 until enough replies without a restore have been counted.
+    """
     computed, restored = drafts.computed, drafts.restored
     if computed.tokens < _ENOUGH_TOKENS:
         return 0.0
@@ -33,7 +36,7 @@ def lost_share(drafts: Drafts) -> float:
 
 
 def are_worse(drafts: Drafts) -> bool:
-    """True if that loss has been measured, and is not only assumed."""
+    """True if replies after a restore have been measured, and not only assumed, to accept fewer drafts."""
     return drafts.restored.tokens >= _ENOUGH_TOKENS and lost_share(drafts) > 0
 
 

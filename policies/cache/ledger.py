@@ -12,7 +12,7 @@ TRADES = frozenset(Move) - {Move.PACE, Move.BET, Move.ASIDE}
 _MAX_ACCOUNTS = 1024
 _LOSSES = 3  # a move is judged by so many losses, and by its gains between them
 _MARGIN = 1.25  # amounts are estimates, so losses must outweigh gains by this factor
-_BALANCE_S = 60.0  # an older gain excuses no more loss than this
+_BALANCE_S = 60.0  # the cap on the balance of trades, so that old gains excuse no more loss than this
 _DOUBT_S = 1.0  # a trade is booked in two halves, so a small debt may be about to be repaid
 _FIRST_REST_S, _LONGEST_REST_S = 900.0, 4 * 3600.0
 
@@ -27,7 +27,7 @@ class _Account:
 
     @property
     def is_losing(self) -> bool:
-        """True if its last few losses outweigh what it has gained between them."""
+        """True if the move's last few losses outweigh what it has gained between them."""
         losses = [index for index, seconds in enumerate(self.latest) if seconds <= 0]
         judged = list(self.latest)[losses[-_LOSSES] :] if len(losses) >= _LOSSES else [1.0]
         return sum(seconds * (_MARGIN if seconds > 0 else 1) for seconds in judged) <= 0
@@ -36,26 +36,28 @@ class _Account:
 class Ledger:
     def __init__(self) -> None:
         self._accounts = LRUCache[tuple[str, Party, Move], _Account](_MAX_ACCOUNTS)
-        self._balances = LRUCache[str, float](_MAX_ACCOUNTS)  # of all trades lately, by model
+        self._balances = LRUCache[str, float](_MAX_ACCOUNTS)  # the recent net seconds of all trades, by model
 
     def book(
         self, model: str, party: Party, move: Move, seconds: float, now: float, *, counts: bool, is_sequel: bool = False
     ) -> float | None:
-        """Books a gain or a loss. If that `counts` and makes the move step back, it returns for how long.
+        """Books a gain or a loss. If the amount `counts` and makes the move step back, returns for how many seconds.
 
-        A sequel is a late cost of the move's last use, and is judged together with what that gained.
+        A sequel is a late cost of the move's last use, and is judged together with what that use gained.
         """
         account = self._accounts.setdefault((model, party, move), _Account())
         account.gained_s += max(0.0, seconds)
         account.lost_s += max(0.0, -seconds)
         if move in TRADES:
             self._balances[model] = max(-_BALANCE_S, min(_BALANCE_S, self._balances.get(model, 0.0) + seconds))
-        if not counts or move is Move.SCRUB:  # a right answer comes before a short wait
+        if not counts or move is Move.SCRUB:  # a scrub never steps back: a right answer matters more than a wait
             return None
-        is_run = seconds > 0 and account.latest and account.latest[-1] > 0  # so that small gains hide no large loss
+        # Gains in a row are merged into one entry, so that many small gains do not push a large loss out of `latest`.
+        is_run = seconds > 0 and account.latest and account.latest[-1] > 0
         account.latest.append(seconds + account.latest.pop() if is_run or (is_sequel and account.latest) else seconds)
         if not account.is_losing:
-            account.rests_until, account.next_rest_s = 0.0, _FIRST_REST_S  # a save's gain comes only with its restore
+            # A late gain ends the rest at once, since a save's gain comes only with its restore.
+            account.rests_until, account.next_rest_s = 0.0, _FIRST_REST_S
         if seconds > 0 or not account.is_losing or now < account.rests_until:
             return None
         rest_s, account.next_rest_s = account.next_rest_s, min(2 * account.next_rest_s, _LONGEST_REST_S)
@@ -63,7 +65,7 @@ class Ledger:
         return rest_s
 
     def is_behind(self, model: str) -> bool:
-        """True if all trades together have lost time lately."""
+        """True if the moves in `TRADES`, taken together, have lost time lately on this model."""
         return self._balances.get(model, 0.0) < -_DOUBT_S
 
     def has_stepped_back(self, model: str, party: Party, move: Move, now: float) -> bool:

@@ -8,10 +8,10 @@ from policies.prompts.fingerprint import CHECKPOINT_SPACING
 @dataclass(frozen=True, slots=True)
 class Memory:
     name: str | None  # as the status shows it
-    rolls_back_anywhere: bool = False  # otherwise only to a checkpoint
+    rolls_back_anywhere: bool = False  # if False, a slot rolls back only to a checkpoint
     restores_in_part: bool = False  # a prompt can start from a file that goes on differently
-    checkpoints_at_users: bool = False  # the server makes one where the last user message starts
-    checkpoints_near_end: bool = False  # and at each batch that starts near a prompt's end
+    checkpoints_at_users: bool = False  # the server makes a checkpoint where the last user message starts
+    checkpoints_near_end: bool = False  # the server makes a checkpoint at each batch that starts near a prompt's end
     spacing: int = 0  # the least distance between two checkpoints
 
     @property
@@ -19,12 +19,12 @@ class Memory:
         return self.checkpoints_at_users or self.checkpoints_near_end
 
 
-# Until a calibration tells, a slot is hoped to roll back anywhere, and is charged for the checkpoints that it may have.
+# Before calibration, a slot is assumed to roll back anywhere, and is charged for the checkpoints that it may have.
 UNKNOWN = Memory(None, rolls_back_anywhere=True, checkpoints_at_users=True, checkpoints_near_end=True)
 FULL = Memory("anywhere", rolls_back_anywhere=True, restores_in_part=True)
 # Under `--swa-full` a slot rolls back anywhere, but its file has only the last window.
 WHOLE_WINDOW = Memory("to-checkpoints", rolls_back_anywhere=True)
-# A recurrent state or a sliding window. Builds differ in where they make checkpoints.
+# These kinds are for a recurrent state or a sliding window. Builds differ in where they make checkpoints.
 CHECKPOINTS = Memory("to-checkpoints", checkpoints_at_users=True, checkpoints_near_end=True)
 SPACED_CHECKPOINTS = Memory("to-checkpoints", checkpoints_near_end=True, spacing=CHECKPOINT_SPACING)
 USER_CHECKPOINTS = Memory("to-marks", checkpoints_at_users=True)

@@ -13,7 +13,8 @@ from policies.cache.slot_cache import Ending, Seat, SlotCache
 from policies.prompts.fingerprint import CHECKPOINT_DISTANCE, Fingerprint
 from policies.prompts.tokens import Tokens, common_prefix
 
-# The server swaps if a prompt keeps less than this share of its slot, and loads no entry of which it keeps less.
+# The server swaps if a prompt keeps less than the first share of its slot. It loads no entry of the RAM cache of which
+# the prompt keeps less than the second share.
 _KEPT_SHARE, _LOADED_SHARE = 0.5, 0.25
 _CELL_BLOCK = 256  # a window's cells are rounded up to a multiple of this
 _MAX_ENTRIES, _MAX_DROPPED = 64, 8
@@ -24,9 +25,9 @@ _Seat = TypeVar("_Seat", bound=Seat)
 class Query:
     """A prompt as the server compares it with its caches."""
 
-    tokens: Tokens  # may go on beyond `size`; for a prompt that was not rendered, those of an earlier turn
+    tokens: Tokens  # may go on beyond `size`; for a prompt that was not rendered, an earlier turn's tokens
     size: int
-    user_starts: tuple[int, ...] = ()  # of its first and its last user message, as far as they are known
+    user_starts: tuple[int, ...] = ()  # where its first and its last user message start, as far as that is known
     follows: Fingerprint | None = None  # set if it was not rendered: the earlier request that it extends
 
 
@@ -38,11 +39,14 @@ class Start:
     shared: int
     reused: int
     swaps: bool = False
-    moved_tokens: int = 0  # between the slot and the RAM cache, in both directions
+    moved_tokens: int = 0  # tokens moved between the slot and the RAM cache, in both directions
 
 
 def shared_tokens(cache: SlotCache, query: Query) -> int:
-    """The most tokens that a state and a prompt can have in common. Only the server has seen a reply's tokens."""
+    """Returns the most tokens that a cached state and a prompt can have in common.
+
+    This is an upper bound, since only the server has seen a reply's tokens.
+    """
     known = cache.known_tokens
     shared = common_prefix(known, query.tokens)
     goes_on = shared == len(known) > 0
@@ -55,31 +59,35 @@ def shared_tokens(cache: SlotCache, query: Query) -> int:
 
 
 def longest_without_swap(shared: int) -> int:
-    """The longest slot or prompt with which these shared tokens are sure to keep the server from swapping."""
+    """Returns the greatest length of a slot or prompt at which so many shared tokens surely prevent a swap."""
     return int(shared / _KEPT_SHARE) - 1
 
 
 class ServerModel:
     def __init__(self, caps: Capabilities) -> None:
         self._caps = caps
-        self.ram: list[SlotCache] = []  # oldest first
-        self.dropped: deque[SlotCache] = deque(maxlen=_MAX_DROPPED)  # sizes are estimates, so they may still be there
+        self.ram: list[SlotCache] = []  # the entries of the RAM cache, oldest first
+        # The latest entries believed to be dropped. Sizes are estimates, so the server may still have them.
+        self.dropped: deque[SlotCache] = deque(maxlen=_MAX_DROPPED)
 
     def pick(self, query: Query, idle: Sequence[_Seat]) -> _Seat:
-        """The slot that the server gives a request without a pin: the most similar, or else the longest idle."""
+        """Returns the slot that the server gives an unpinned request: the most similar, or else the longest idle."""
         best = max(idle, key=lambda seat: shared_tokens(seat.cache, query))
         is_similar = self._is_similar(shared_tokens(best.cache, query), query)
         return best if is_similar else min(reversed(idle), key=lambda seat: seat.used_at)
 
     def start(self, query: Query, cache: SlotCache, *, is_pinned: bool = True) -> Start:
-        """What the prompt would start from in a slot with this state. A pin to an empty slot skips the RAM cache."""
+        """Returns what the prompt would start from in a slot with this state: the state itself, or a RAM cache entry.
+
+        A pin to an empty slot skips the RAM cache.
+        """
         shared, caps = shared_tokens(cache, query), self._caps
         may_swap = caps.pins_use_ram_cache and not cache.is_empty if is_pinned else caps.may_have_ram_cache
         if not may_swap or (self._is_similar(shared, query) and shared >= _KEPT_SHARE * cache.held_tokens):
             return Start(cache, shared, self._reused_in_place(cache, shared, query.size))
         ram = self._after_storing(cache)
         source, kept = cache, shared / cache.held_tokens if cache.held_tokens else -1.0
-        for entry in ram:  # a later entry wins only if it is better in both ways
+        for entry in ram:  # a later entry wins only if it shares more tokens and keeps a larger share of itself
             if (more := shared_tokens(entry, query)) > shared and kept < more / entry.held_tokens >= _LOADED_SHARE:
                 source, shared, kept = entry, more, more / entry.held_tokens
         moved = cache.held_tokens * (cache in ram) + source.held_tokens * (source is not cache)
@@ -87,13 +95,13 @@ class ServerModel:
         return Start(source, shared, reused, True, moved)
 
     def reusable(self, cache: SlotCache, shared: int, size: int) -> int:
-        """How many shared tokens need no prefill. The server computes at least a prompt's last token."""
+        """Returns how many of the shared tokens need no prefill. The server always computes a prompt's last token."""
         most = max(0, min(shared, size - 1))
         is_direct = self._caps.memory.rolls_back_anywhere or most == cache.held_tokens
         return most if is_direct else cache.checkpoint_before(most + 1)
 
     def checkpoints_after(self, before: Iterable[int], reused: int, query: Query) -> tuple[int, ...]:
-        """The checkpoints of a slot that had those `before`, once it has computed the prompt from `reused` on."""
+        """Returns a slot's checkpoints after it has computed the prompt from `reused` on, given those `before`."""
         caps, memory = self._caps, self._caps.memory
         kept, own = [at for at in before if at <= reused], list[int]()
         end, users = query.size - CHECKPOINT_DISTANCE, query.user_starts * memory.checkpoints_at_users
@@ -109,14 +117,17 @@ class ServerModel:
         return tuple(kept) if caps.max_checkpoints else ()
 
     def would_drop(self, cache: SlotCache) -> list[SlotCache]:
-        """The entries that storing this state would push out, or the state itself if the RAM cache refuses it."""
+        """Returns the RAM cache entries that storing this state would push out, or the state if it does not fit."""
         if not self._can_store(cache):
             return [cache]
         after = self._after_storing(cache)
         return [entry for entry in self.ram if entry not in after and not _contains(cache, entry)]
 
     def launch(self, query: Query, seat: Seat, *, is_pinned: bool) -> Start:
-        """Follows the server as it gives the prompt this slot."""
+        """Updates the model as the server gives the prompt this slot, with any swap.
+
+        Returns what the prompt starts from.
+        """
         start = self.start(query, seat.cache, is_pinned=is_pinned)
         if start.swaps:
             self.store(seat.cache)
@@ -126,12 +137,12 @@ class ServerModel:
         return start
 
     def store(self, cache: SlotCache) -> None:
-        """Follows the server as it copies a slot to its RAM cache."""
+        """Updates the model as the server copies a slot's state to its RAM cache."""
         self.dropped += self.would_drop(copy := replace(cache, idle_during_launch=False))
         self.ram = self._after_storing(copy)
 
     def compute(self, cache: SlotCache, query: Query, reused: int, ending: Ending, reply_tokens: int = 0) -> None:
-        """Follows the server as it rolls a slot back to `reused` tokens, and computes the prompt and the reply."""
+        """Updates a state as the server rolls it back to `reused` tokens, and computes the prompt and the reply."""
         cache.checkpoints = self.checkpoints_after(cache.checkpoints, reused, query)
         known = reused if query.follows else query.size
         cache.tokens = query.tokens if len(query.tokens) <= known else query.tokens[:known]
@@ -140,7 +151,11 @@ class ServerModel:
         cache.is_sound = cache.idle_during_launch = cache.may_be_continued = False
 
     def _reused_in_place(self, cache: SlotCache, shared: int, size: int) -> int:
-        """A slot may also go back into the latest tokens that have left its window, unless they came from a file."""
+        """Returns how many of the shared tokens the server reuses from a slot's own state.
+
+        Beyond what `reusable` allows, a slot can go back into the latest tokens that have left its window, unless they
+        came from a file.
+        """
         caps, window = self._caps, self._caps.window_tokens or 0
         slack = caps.info.ubatch + _CELL_BLOCK + window * (caps.info.slot_count - 1) * caps.may_share_pool
         is_near = window and cache.held_tokens - shared <= slack and shared >= cache.restored_tokens
@@ -167,14 +182,17 @@ class ServerModel:
 
 
 def _contains(longer: SlotCache, shorter: SlotCache) -> bool:
-    """True if one state is known to start with all of the other."""
+    """True if the state `longer` is known to start with all of the state `shorter`."""
     if shorter.prompt is not None and shorter.prompt is longer.prompt:
         return shorter.held_tokens <= longer.held_tokens and shorter.ending is longer.ending
     return 0 < shorter.held_tokens == shared_tokens(shorter, Query(longer.known_tokens, len(longer.known_tokens)))
 
 
 def _thinned(checkpoints: list[int], own: list[int], step: int) -> list[int]:
-    """A slot that is nearly full of checkpoints drops those of earlier calls that lie close behind another."""
+    """Returns the checkpoints that a slot keeps when it is nearly full of them.
+
+    The slot drops those within `step` tokens of the checkpoint before, except the `own` ones of the present call.
+    """
     kept: list[int] = []
     for at in checkpoints:
         if at in own or not kept or at > kept[-1] + step:

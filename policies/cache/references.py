@@ -27,14 +27,21 @@ def vouches_for(reference: Snapshot, snapshot: Snapshot) -> bool:
 
 
 def is_better(snapshot: Snapshot, reference: Snapshot | None) -> bool:
-    """It reaches much further, or far enough and is much quicker to restore."""
+    """True if the snapshot should replace the model's reference, or the model has none.
+
+    It must reach much further than the reference, or reach far enough and be much quicker to restore.
+    """
     if reference is None or not vouches_for(reference, snapshot):
         return True
     return _LONG_ENOUGH_TOKENS <= len(snapshot.tokens) < len(reference.tokens) / 2
 
 
 def agree(reference: Reference, now: Logprobs, *, knows_settings: bool) -> bool:
-    """Where the settings are not known, nothing else could show a change, so rounding is never taken as an excuse."""
+    """True if the likeliest tokens of a reference have about the same log-probabilities `now`.
+
+    The loose limit for rounding applies only where the settings are known, since otherwise nothing else could show a
+    change.
+    """
     noted, tolerance = (
         reference.logprobs,
         _UNLIKE_TOLERANCE if knows_settings and not reference.is_alike else _TOLERANCE,

@@ -13,15 +13,15 @@ from policies.records import Snapshot
 class Ending(Enum):
     EXACT = auto()  # the slot holds `tokens` and nothing more
     CUT_SHORT = auto()  # a prefill of `tokens` was cancelled somewhere
-    REPLY = auto()  # `tokens` is followed by more, which the proxy has not seen
+    REPLY = auto()  # the slot holds `tokens` and then more tokens, which the proxy has not seen
 
 
 class Depth(IntEnum):
     """How thoroughly a slot is saved."""
 
     NONE = 0
-    TAIL = 1  # for its next turn, after which it is still usable in place
-    FULLY = 2  # also for dropped thoughts and an edited message, which rewinds the slot
+    TAIL = 1  # saved for its next turn; the slot is still usable in place afterwards
+    FULLY = 2  # saved also for dropped thoughts and an edited message, which rewinds the slot
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,17 +36,19 @@ def scope_of(snapshot: Snapshot) -> Scope:
 
 @dataclass(slots=True, eq=False)
 class Prompt:
-    """Every request has a fingerprint. Tokens and cut points are rendered only where they are needed."""
+    """A request's prompt. It always has a fingerprint, and gets tokens and cut points only where they are needed."""
 
     fingerprint: Fingerprint
-    source: object  # None if it cannot be rendered
+    source: object  # what `Render` needs; None if the prompt cannot be rendered
     tokens: "Tokens | None" = None
     cut_points: CutPoints | None = None
-    reply_returns: bool = True  # token for token, in the next prompt; taken from the turn before, until that has come
+    # The reply comes back token for token in the next prompt. Until that prompt has come, this is the last turn's
+    # value.
+    reply_returns: bool = True
 
     @property
     def user_starts(self) -> tuple[int, ...]:
-        """Where its first and its last user message start, as far as that is known."""
+        """Returns where the prompt's first and last user message start, as far as that is known."""
         cuts = self.cut_points
         return tuple(sorted({min(cuts.preamble, cuts.last_user), cuts.last_user})) if cuts else ()
 
@@ -56,19 +58,19 @@ class Prompt:
 
 @dataclass(slots=True, eq=False)
 class SlotCache:
-    is_known: bool = True  # False for what the proxy did not put there
+    is_known: bool = True  # False for a state that the proxy did not put there
     conversation: Conversation | None = None  # set only on that conversation's latest state
     scope: Scope | None = None
     prompt: Prompt | None = None
     tokens: Tokens = field(default_factory=pack)
     ending: Ending = Ending.EXACT
     held_tokens: int = 0
-    reply_tokens: int = 0  # the last of those held
+    reply_tokens: int = 0  # how many of the held tokens, at their end, are a reply
     checkpoints: tuple[int, ...] = ()
-    save_tried: Depth = Depth.NONE  # only the catalog knows what has been saved
+    save_tried: Depth = Depth.NONE  # the deepest save that was tried; only the catalog knows what was saved
     may_be_continued: bool = False  # its reply did not end by itself
-    restored_tokens: int = 0  # its first, which came from a file, so that a draft model has not seen them
-    window_floor: int = 0  # restored from a file that lacks what a rollback below this would need
+    restored_tokens: int = 0  # how many of its first tokens came from a file, so that a draft model has not seen them
+    window_floor: int = 0  # it came from a file that lacks what a rollback below this position would need
     is_sound: bool = False  # its last logits are known to be finite
     is_approximate: bool = False  # `--cache-reuse` shifted it, so no other conversation may start from it
     was_crowded: bool = False  # another slot has held tokens in the pool beside it
@@ -89,13 +91,16 @@ class SlotCache:
 
     @property
     def known_tokens(self) -> Tokens:
-        """The tokens that it is known to start with. A warm turn is not rendered, so they can be an earlier turn's."""
+        """Returns the tokens that the state is known to start with.
+
+        They can be an earlier turn's, since a warm turn is not rendered.
+        """
         if self.ending is Ending.REPLY and self.prompt is not None and self.prompt.tokens is not None:
             return self.prompt.tokens
         return self.tokens
 
     def is_of(self, fingerprint: Fingerprint | None) -> bool:
-        """True if it was left by the request with this fingerprint, or by work ahead on that request's reply."""
+        """True if the state was left by the request with this fingerprint, or by work ahead on that request's reply."""
         return self.prompt is not None and self.prompt.fingerprint == fingerprint
 
     def checkpoint_before(self, position: int) -> int:
@@ -104,7 +109,7 @@ class SlotCache:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Seat:
-    """A slot as far as the server's own choice of slots sees it."""
+    """The parts of a slot that the server's own choice of a slot depends on."""
 
     cache: SlotCache = field(default_factory=SlotCache)
     used_at: float = 0.0

@@ -11,13 +11,13 @@ from policies.records import Snapshot
 @dataclass(slots=True)
 class _Node:
     edge: Tokens
-    children: dict[int, "_Node"] = field(default_factory=dict)  # by their first token
-    below: set[Snapshot] = field(default_factory=set)  # the holders of this prefix
-    ending: set[Snapshot] = field(default_factory=set)  # those of them that hold no more
+    children: dict[int, "_Node"] = field(default_factory=dict)  # keyed by the first token of each child's edge
+    below: set[Snapshot] = field(default_factory=set)  # the snapshots that hold this prefix
+    ending: set[Snapshot] = field(default_factory=set)  # the snapshots that hold exactly this prefix
 
 
 class PrefixTree:
-    """Each scope has a root of its own."""
+    """Finds snapshots by a prefix of their tokens. Each scope has a root of its own."""
 
     def __init__(self) -> None:
         self._roots: dict[str, _Node] = {}
@@ -50,18 +50,18 @@ class PrefixTree:
             del self._roots[scope]
 
     def sharing(self, scope: str, tokens: Tokens) -> Iterator[tuple[int, set[Snapshot]]]:
-        """The holders by how many of `tokens` they share, most first."""
+        """Yields the snapshots grouped by how many of `tokens` they share, with that number, most first."""
         deeper: set[Snapshot] = set()
         for node, depth, _ in reversed(self._path(scope, tokens)):
             yield depth, node.below - deeper
             deeper = node.below
 
     def contained(self, scope: str, tokens: Tokens) -> Iterator[tuple[int, set[Snapshot]]]:
-        """The holders whose whole content is a prefix of `tokens`, longest first."""
+        """Yields the snapshots whose tokens are all a prefix of `tokens`, grouped by length, longest first."""
         return ((depth, node.ending) for node, depth, is_whole in reversed(self._path(scope, tokens)) if is_whole)
 
     def _path(self, scope: str, tokens: Tokens) -> list[tuple[_Node, int, bool]]:
-        """Each node, the tokens matched up to there, and whether all of its edge matched."""
+        """Returns each node along `tokens`, with the tokens matched up to there, and whether its whole edge matched."""
         path: list[tuple[_Node, int, bool]] = []
         node, depth = self._roots.get(scope), 0
         while node and depth < len(tokens) and (node := node.children.get(tokens[depth])):

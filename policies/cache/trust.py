@@ -15,7 +15,10 @@ from policies.cache.slot_cache import Ending, Scope, SlotCache
 
 
 def is_safe(cache: SlotCache, scope: Scope, shared: int, size: int, caps: Capabilities) -> bool:
-    """For a prompt of `size` tokens that is pinned to the slot, and has `shared` in common with it."""
+    """True if a prompt that is pinned to a slot with this state cannot reuse anything wrong.
+
+    The prompt has `size` tokens, of which `shared` are in common with the state.
+    """
     if cache.is_empty:
         return True  # a pin to an empty slot skips the RAM cache
     if _has_other_lora(cache, scope, caps):
@@ -32,7 +35,7 @@ def is_safe(cache: SlotCache, scope: Scope, shared: int, size: int, caps: Capabi
 
 
 def is_safe_for_any_prompt(cache: SlotCache, scope: Scope, caps: Capabilities) -> bool:
-    """For a slot that the server may pick by itself."""
+    """True if no prompt of this scope can reuse anything wrong from the state, so that the server may pick its slot."""
     if (cache.is_known and cache.held_tokens <= 1) or not caps.is_guarded:
         return True
     can_roll_back = not cache.window_floor and not _is_overwritten(cache, caps)

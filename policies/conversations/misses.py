@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from policies.conversations.registry import Change, ChangeKind
 from policies.views import Cause, Excerpt, Miss, Move
 
-_SLACK_TOKENS = 16  # a checkpoint's distance, and thinking tags that history lacks
+_SLACK_TOKENS = 16  # allows for a checkpoint's distance, and for thinking tags that the history lacks
 _SMALL_ROLLBACK_TOKENS = 64
 _BY_CHANGE = {
     ChangeKind.SYSTEM: Cause.SYSTEM_CHANGED,
@@ -20,11 +20,11 @@ _CHANGED_PROMPTS = (Cause.THOUGHTS_DROPPED, Cause.HISTORY_REWRITTEN, *_BY_CHANGE
 class Before:
     """How things stood for a conversation when its request reached a server."""
 
-    prompt_tokens: int = 0  # of its previous request
+    prompt_tokens: int = 0  # the size of its previous request
     server_restarted: bool = False
     lora_changed: bool = False
     was_shifted: bool = False  # its previous reply ran past the end of the context
-    open_miss: Miss | None = None  # of a request that was cancelled during its prefill
+    open_miss: Miss | None = None  # the miss of a request that was cancelled during its prefill
     open_excerpt: Excerpt | None = None
 
 
@@ -35,13 +35,14 @@ class Circumstances:
     prompt_tokens: int
     reused_tokens: int
     prefill_seconds: float
-    divergence: int | None  # where the two prompts part, if both were rendered
+    divergence: int | None  # where this prompt parts from the previous one, if both were rendered
     kept_slot: bool
     restore_failed: bool
-    history_tokens: int = 0  # of its prompt, up to its last reply
+    history_tokens: int = 0  # the prompt's tokens up to its last reply
     is_caching_off: bool = False
     rewinds_anywhere: bool = False
-    lost_by_proxy: tuple[Move, int] | None = None  # the tokens that the server alone would have reused too
+    # The move to blame, and how many more tokens the server alone would have reused.
+    lost_by_proxy: tuple[Move, int] | None = None
 
 
 def is_resumed(c: Circumstances) -> bool:
@@ -49,7 +50,7 @@ def is_resumed(c: Circumstances) -> bool:
 
 
 def explain(c: Circumstances) -> Miss | None:
-    """Returns the request's miss. The proxy takes the blame where it has lost at least half of the tokens."""
+    """Returns the request's miss, if any. The proxy is named as the cause if it lost at least half of the tokens."""
     lost = (c.prompt_tokens if _is_new(c) else min(c.before.prompt_tokens, c.prompt_tokens)) - c.reused_tokens
     slack = _SMALL_ROLLBACK_TOKENS if c.change.kind is ChangeKind.EXTENDED else _SLACK_TOKENS
     lost *= lost > slack and not is_resumed(c)
@@ -88,7 +89,7 @@ def _cause(c: Circumstances) -> Cause:
     drops_thoughts = c.change.may_drop_thoughts and c.change.has_thoughts
     if c.divergence is None:
         is_rewritten = (drops_thoughts or c.rewinds_anywhere) and c.kept_slot
-    else:  # by which of the two has cost more
+    else:  # the rewrite is the cause if the slot was kept, or if it cost more tokens than losing the slot did
         rewritten = c.before.prompt_tokens - c.divergence
         is_rewritten = rewritten > _SLACK_TOKENS and (c.kept_slot or rewritten > c.divergence - c.reused_tokens)
     if is_rewritten:

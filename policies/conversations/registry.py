@@ -1,4 +1,4 @@
-"""Which conversation a request continues. Headers are hints; content is proof."""
+"""Recognises which conversation a request continues. Headers only give hints, and the messages decide."""
 
 import itertools
 from collections import OrderedDict
@@ -30,13 +30,13 @@ class Change:
     """How a request differs from its conversation's previous one."""
 
     kind: ChangeKind
-    message: int | None = None  # the first changed one, counted from 0 as in the chat form
+    message: int | None = None  # the index of the first changed message, counted from 0 as in the chat form
     new_messages: int = 0
     new_chars: int = 0
     adds_user: bool = False
-    may_drop_thoughts: bool = False  # a user message follows replies that followed the previous one
-    has_thoughts: bool = False  # those replies have some
-    keeps_later_messages: bool = False  # what `--cache-reuse` would shift
+    may_drop_thoughts: bool = False  # a new user message follows the replies to the previous user message
+    has_thoughts: bool = False  # those replies contain thoughts
+    keeps_later_messages: bool = False  # messages after the change recur, so `--cache-reuse` would shift them
 
 
 @dataclass(slots=True, eq=False)
@@ -48,21 +48,23 @@ class Conversation:
     hint: int | None
     seen_at: float
     parent_id: int | None = None
-    sent: Fingerprint | None = None  # of its last request that reached the server
-    branch: Fingerprint | None = None  # what the last edit discarded
+    sent: Fingerprint | None = None  # the fingerprint of its last request that reached the server
+    branch: Fingerprint | None = None  # the fingerprint of the history that the last edit discarded
     turns: int = 0
-    open_miss: tuple[Miss, Excerpt | None] | None = None  # of a request that was cancelled during its prefill
+    # The miss of a request that was cancelled during its prefill.
+    open_miss: tuple[Miss, Excerpt | None] | None = None
     was_shifted: bool = False  # its last reply ran past the end of the context, so the server dropped earlier tokens
     is_running: bool = False
     prompt_tokens: int = 0
     awaits_tool_result: bool = False
     home: int | None = None  # index of its upstream
-    is_summed_up: bool = False  # since its last request, so its next may have another history and system prompt
-    gave_nan: bool = False  # its last request did
+    # A summary was written since its last request, so its next may have another history and system prompt.
+    is_summed_up: bool = False
+    gave_nan: bool = False  # its last request gave non-finite logits
     server: int | None = None  # the connection that last served it
-    party: Party = Party()  # noqa: RUF009  (of its last request)
-    last_move: Move = Move.PIN  # the latest that changed its state, which answers for a later loss
-    restored_by: Move = Move.RESTORE  # the move that gained by its last restore, which answers for lost drafts
+    party: Party = Party()  # noqa: RUF009  (the client of its last request)
+    last_move: Move = Move.PIN  # the latest move that changed its state; a later loss is booked to that move
+    restored_by: Move = Move.RESTORE  # the move that gained by its last restore; lost drafts are booked to that move
     needed_at: float = 0.0  # when one of its sub-agents was last seen
     tasks: tuple[int, ...] = ()  # hashes of its latest tool arguments
     keys: set[int] = field(default_factory=set)
@@ -96,10 +98,13 @@ class Conversations:
     def recognise(
         self, owner: str, fingerprint: Fingerprint, hints: Hints, task: str, now: float
     ) -> tuple[Conversation, Change]:
-        """`task` is the text of the last user message. The caller clears `is_running` when the request ends."""
+        """Returns the conversation that a request continues, or a new one, and how the request differs from the last.
+
+        `task` is the text of the request's last message. The caller clears `is_running` when the request ends.
+        """
         same_hint = self._find(owner, "hint", hints.conversation)
         same_opening = self._find(owner, "opening", fingerprint.opening)
-        if not fingerprint.is_raw:  # a first turn that was sent again with a further user message
+        if not fingerprint.is_raw:  # also find a first turn that was sent again with a further user message
             shorter = (hash(fingerprint.messages[:n].tobytes()) for n in range(1, min(fingerprint.opening_count, 4)))
             same_opening += [c for opening in shorter for c in self._find(owner, "opening", opening)]
             same_opening += [c for end in _ends(fingerprint) for c in self._find(owner, "end", end)]
@@ -116,7 +121,8 @@ class Conversations:
                 conversation.branch = conversation.fingerprint
             elif conversation.role is Role.SIDE and change.new_messages and not (hints.is_side and fingerprint.tools):
                 conversation.role = Role.MAIN if conversation.parent_id is None else Role.SUB_AGENT
-            if conversation.sent is not conversation.fingerprint:  # the server holds what came before that request
+            # The last request never reached the server, which still holds the request before it.
+            if conversation.sent is not conversation.fingerprint:
                 change = _compare(conversation.sent, fingerprint) if conversation.sent else _all_new(fingerprint)
             conversation.fingerprint = fingerprint
             conversation.hint = hints.conversation or conversation.hint
@@ -131,7 +137,10 @@ class Conversations:
         return conversation, change
 
     def note_tool_arguments(self, conversation: Conversation, texts: Iterable[str]) -> None:
-        """A new conversation whose task is one of these texts is this one's sub-agent, whatever the client."""
+        """Records a conversation's tool arguments, in order to recognise its sub-agents whatever the client.
+
+        A new conversation whose task is one of these texts is a sub-agent of this conversation.
+        """
         if conversation.id in self._recent:
             self._file(conversation, texts)
 
@@ -178,7 +187,7 @@ class Conversations:
 
 
 def _match(conversation: Conversation, new: Fingerprint, hints: Hints) -> tuple[bool, bool, int] | None:
-    """None if the request does not continue this conversation; otherwise greater is surer."""
+    """Returns how surely the request continues this conversation, where greater is surer; None if it does not."""
     old = conversation.fingerprint
     shared = common_prefix(old.messages, new.messages)
     same_preamble = old.preamble == new.preamble
@@ -190,7 +199,7 @@ def _match(conversation: Conversation, new: Fingerprint, hints: Hints) -> tuple[
     if extends:
         return True, same_hint, shared
     if hints.is_side and (new.tools or same_hint) and not same_preamble and conversation.role is not Role.SIDE:
-        return None  # it quotes the history under another system prompt or tool list
+        return None  # a side request that quotes the history under another system prompt or tool list
     if bool(old.tools) != bool(new.tools) and (old.system != new.system or conversation.role is Role.SIDE):
         return None  # a compaction request may quote the whole history
     branch = conversation.branch
@@ -209,7 +218,7 @@ def _match(conversation: Conversation, new: Fingerprint, hints: Hints) -> tuple[
 
 
 def _ends(fingerprint: Fingerprint) -> list[int]:
-    """Its last few messages as one hash, and the same for each prompt that it may have grown from lately."""
+    """Returns a hash of the last few messages, and then the same for each recent, shorter form of the history."""
     messages, size = fingerprint.messages, len(fingerprint.messages)
     ends = range(size, max(_END_MESSAGES - 1, size - _MAX_NEW_MESSAGES), -1) if not fingerprint.is_raw else ()
     return [hash(messages[end - _END_MESSAGES : end].tobytes()) for end in ends]

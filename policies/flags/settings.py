@@ -17,9 +17,9 @@ _INI_LINE = re.compile(r"\[[ \t]*(?P<section>[^]]*?)[ \t]*\]|(?P<key>[\w.-]+)[ \
 
 @dataclass(frozen=True, slots=True)
 class _Option:
-    flags: str  # the first is its name here
+    flags: str  # separated by spaces; the first flag is the option's name in this module
     variable: str = ""
-    opposites: str | None = None  # None for an option that takes a value
+    opposites: str | None = None  # the flags that turn a switch off; None for an option that takes a value
     changes_state: bool = False  # a cache computed under another value is wrong or unreadable
 
     @property
@@ -103,14 +103,15 @@ class ServerSettings:
     """What the user has set, by each option's long flag. A switch has the value "1" or "0"."""
 
     values: Mapping[str, str] = field(default_factory=dict)
-    in_presets: frozenset[str] = frozenset()  # set for some of a router's models, which a flag would override
-    serves_predictions: bool = False  # for Vertex AI, through a route that calls any other inside the server
+    in_presets: frozenset[str] = frozenset()  # options set for some of a router's models, which a flag would override
+    # It serves Vertex AI, through a route that can call any other route inside the server.
+    serves_predictions: bool = False
 
     @classmethod
     def read(
         cls, words: Sequence[str], environment: Mapping[str, str], configs: Iterable[str] = (), presets: str = ""
     ) -> Self:
-        """`configs` and `presets` are the texts of INI files."""
+        """Reads the settings from a command's words, its environment, and INI texts (`configs` and `presets`)."""
         files = (sections.get(name, []) for sections in map(_sections, configs) for name in ("*", "default"))
         values: dict[str, str] = {}
         for name, value in chain(*files, _from_variables(environment), _from_words(words)):
@@ -127,11 +128,15 @@ class ServerSettings:
         return self.get(flag) is not None or _BY_FLAG[flag].name in self.in_presets
 
     def under(self, other: "ServerSettings | None") -> "ServerSettings":
-        """A router's model inherits the router's variables and files."""
+        """Returns these settings with gaps filled from `other`, as a model inherits its router's settings."""
         return ServerSettings({**(other.values if other else {}), **self.values})
 
     def shares_pool(self, slot_count: int) -> bool | None:
-        """None if the server has other slots than these settings give, as behind a wrapper that adds flags."""
+        """True if several slots share one pool, going by these settings.
+
+        Returns None if the server has another number of slots than the settings give, as behind a wrapper that adds
+        flags.
+        """
         asked = self.get("--parallel") or "-1"
         if asked == "-1":
             return True if slot_count == _DEFAULT_SLOTS else None
@@ -154,7 +159,7 @@ class ServerSettings:
 
     @property
     def drafts_only_from_ngrams(self) -> bool:
-        """Any other speculation has a state of its own, which no file holds."""
+        """True if speculation uses n-grams only. Any other kind has a state of its own, which no file holds."""
         kinds = self.get("--spec-type") or ""
         return "ngram" in kinds and "draft" not in kinds and not self.has_draft_model
 
@@ -171,13 +176,16 @@ class ServerSettings:
 
     @property
     def state_settings(self) -> str:
-        """Those that a snapshot depends on, as one text."""
+        """Returns the settings that a snapshot depends on, as one string."""
         names = sorted(option.name for option in _OPTIONS if option.changes_state and option.name in self.values)
         return " ".join(f"{name} {self.values[name]}" for name in names)
 
 
 def without_options(words: Sequence[str], names: Collection[str]) -> list[str]:
-    """Takes the options with these long flags out of a command, in any spelling, and a preset that sets only those."""
+    """Returns the command without the options named by these long flags, in any spelling.
+
+    A preset that sets only those options is removed too.
+    """
     dropped: set[int] = set()
     for index, word in enumerate(words):
         assigned = {name for name, _ in _from_words([word])}
@@ -206,7 +214,10 @@ def _from_variables(environment: Mapping[str, str]) -> Iterator[_Assignment]:
 
 
 def _sections(text: str) -> dict[str, list[_Assignment]]:
-    """Reads an INI file. The server applies a section's keys in the order of their flags, not of their lines."""
+    """Returns an INI file's assignments by section.
+
+    They are sorted by flag, since the server applies them in that order and not in that of their lines.
+    """
     sections: dict[str, dict[str, list[_Assignment]]] = {}
     section = sections.setdefault("default", {})
     for match in filter(None, map(_INI_LINE.match, text.splitlines())):

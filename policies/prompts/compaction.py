@@ -10,9 +10,9 @@ import msgspec
 from policies.prompts.echo import MARK, UNKNOWN, respelled
 from policies.prompts.fingerprint import Json, system_count, text_of
 
-Marker = Annotated[str, msgspec.Meta(min_length=1)]  # an empty one would match every text
+Marker = Annotated[str, msgspec.Meta(min_length=1)]  # an empty marker would match every text
 _SUMMARY = "{summary}"
-_PROBE_CHARS = 60  # of a message's first line, by which it is found in a request for a summary
+_PROBE_CHARS = 60  # so much of a message's first line is searched for in a request for a summary
 
 
 class _Data(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,7 +27,7 @@ class Said(_Data, frozen=True):
 
 
 class Flat(_Data, frozen=True):
-    """What a client puts before each piece of its history, when it quotes that as one text."""
+    """The labels that a client puts before each piece of its history, when it quotes the history as one text."""
 
     opening: str
     user: str
@@ -35,21 +35,24 @@ class Flat(_Data, frozen=True):
     answer: str
     call: str
     result: str
-    result_chars: int  # a longer result is cut there, and gets `cut`
+    result_chars: int  # a longer tool result is cut to this length, and `cut` is appended
     cut: str
-    recent_chars: int  # at most so much of the history's end is kept, and so is not quoted
+    recent_chars: int  # the client keeps at most so much of the history's end, and does not quote that part
 
 
 class Split(_Data, frozen=True):
-    """How a client has the start of the turn that it cuts summed up apart, in a second request."""
+    """How a client that cuts its history inside a turn asks for a second summary, of the start of that turn."""
 
-    opening: Marker  # of that request's last message
-    joint: str  # between the two summaries
-    instead_of_first: str  # if nothing came before that turn
+    opening: Marker  # how the last message of that second request begins
+    joint: str  # the text between the two summaries
+    instead_of_first: str  # stands in for the first summary if nothing came before that turn
 
 
 class Listed(_Data, frozen=True):
-    """The paths that these tools were given, which a client lists after the summary. A later list takes precedence."""
+    """A list that a client appends to the summary: the paths that these tools were given.
+
+    A path that belongs in several lists appears only in the last.
+    """
 
     tools: tuple[str, ...]
     before: Marker
@@ -58,18 +61,18 @@ class Listed(_Data, frozen=True):
 
 class Compaction(_Data, frozen=True):
     at_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = (
-        0.75  # of the context, at which the client compacts by itself
+        0.75  # the share of the context at which the client compacts by itself
     )
     drops_tools: bool = False  # the request for a summary is the history with no tools
-    flat: Flat | None = None  # or it quotes the history as one text
+    flat: Flat | None = None  # set if the request for a summary quotes the history as one text
     after: tuple[Literal["system", "first", "own-words", "recent"] | Said, ...] = ("system",)
-    added_openings: tuple[Marker, ...] = ()  # of user messages that the client has added by itself
+    added_openings: tuple[Marker, ...] = ()  # how the user messages begin that the client has added by itself
     split: Split | None = None
     lists: tuple[Listed, ...] = ()
 
 
 class Summary(NamedTuple):
-    asked: str  # the last message of its request
+    asked: str  # the text of the last message of the request for this summary
     reply: Json
 
 
@@ -81,7 +84,7 @@ def after_summary(shape: Compaction, history: list[Json], summaries: Sequence[Su
             messages += history[: system_count(history) if part == "system" else 1]
         elif not summaries:
             break
-        elif part == "own-words":  # the client puts a system message that it has made anew before the last of them
+        elif part == "own-words":  # the client puts a new system message before the user's last own message
             words = [each for each in history if each["role"] == "user" and not _is_added(each, shape)]
             return [*messages, *words[:-1], {"role": "developer", "content": MARK}, UNKNOWN]
         elif not isinstance(part, Said):
@@ -102,7 +105,7 @@ def flat_text(shape: Compaction, history: list[Json]) -> str:
     while messages and (recent_chars < flat.recent_chars or messages[-1].get("tool_calls")):
         recent_chars += len(json.dumps(messages.pop(), ensure_ascii=False))
     entries, results = [], dict[object, str]()
-    for message in reversed(messages):  # backwards, so that each call meets its own result even where ids recur
+    for message in reversed(messages):  # backwards, so that each call finds its own result even where ids recur
         if message["role"] == "tool":
             results[message.get("tool_call_id")] = text_of(message.get("content"))
         else:
@@ -111,7 +114,7 @@ def flat_text(shape: Compaction, history: list[Json]) -> str:
 
 
 def quoted_chars(history: list[Json], asked: str) -> int:
-    """Measures how much of a history's user messages a request for a summary quotes."""
+    """Returns a score, in characters, for how many of a history's user messages a request for a summary quotes."""
     return sum(len(probe) for each in history if each["role"] == "user" and (probe := _probe(each)) in asked)
 
 
@@ -120,7 +123,7 @@ def _probe(message: Json) -> str:
 
 
 def _path(call: Json) -> str:
-    """Returns nothing for a call that has no path, or whose arguments are broken."""
+    """Returns a tool call's `path` argument, or "" if the call has none or its arguments are broken."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         return str(json.loads(call["arguments"])["path"])
     return ""
@@ -167,11 +170,14 @@ def _around_last_summary(shape: Compaction, history: list[Json]) -> tuple[str, l
 
 
 def _divided(shape: Compaction, history: list[Json], summaries: Sequence[Summary]) -> tuple[list[Json], list[Json]]:
-    """Returns the messages that were summed up, and the rest, from the first that no request for a summary quotes."""
+    """Returns the messages that were summed up, and the rest.
+
+    The rest begins at the first message that no request for a summary quotes.
+    """
     messages, quoted, at = _around_last_summary(shape, history)[1], "".join(each.asked for each in summaries), 0
     for index, message in enumerate(messages):
         if (found := quoted.find(probe := _probe(message), at)) < 0:
-            while index and messages[index]["role"] == "tool":  # a result stays with its call
+            while index and messages[index]["role"] == "tool":  # a tool result stays with its call
                 index -= 1
             return messages[:index], messages[index:]
         at = found + len(probe)

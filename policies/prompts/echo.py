@@ -11,8 +11,8 @@ from typing import Literal
 from policies.prompts.fingerprint import Json, text_of
 from policies.prompts.tokens import common_prefix
 
-MARK = "Zqxj7"  # stands for the words that nobody knows yet
-UNKNOWN: Json = {"role": "user", "content": MARK}  # the next message of a user
+MARK = "Zqxj7"  # stands in for text that is not known yet
+UNKNOWN: Json = {"role": "user", "content": MARK}  # a user's next message, whose text is not known yet
 _MIN_REMINDER_CHARS, _MIN_SHARED_CHARS = 12, 24
 _MAX_REMINDERS = 4
 _OF_NUMBERS = "0123456789:-/.,T "
@@ -24,10 +24,10 @@ _SPELLINGS: dict[str, Callable[[str], str]] = {
     "sorted": lambda text: json.dumps(json.loads(text), ensure_ascii=False, separators=(",", ":"), sort_keys=True),
 }
 
-# What a client keeps of a reply that was stopped after its text had begun. One that keeps only the text adds the new
-# words to its last message if there is none, where they stand before that message's tool results.
+# What a client keeps of a reply that was stopped after its text had begun. If the reply has no text yet, a "text"
+# client appends the user's new words to its last message, where they stand before that message's tool results.
 Stopped = Literal["nothing", "text", "whole"]
-Reminder = tuple[str, str]  # its text and ""; or, once it has been seen to vary, how it begins and ends
+Reminder = tuple[str, str]  # (text, ""), or (start, end) once its text has been seen to vary
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +37,8 @@ class Echo:
     keeps_thoughts: bool = True
     keeps_earlier_thoughts: bool = True
     strips_text: bool = False
-    spelling: str = "verbatim"  # of tool arguments
-    reminders: tuple[Reminder, ...] = ()  # text that stands only in the latest messages
+    spelling: str = "verbatim"  # how the client formats the JSON of tool arguments; a key of `_SPELLINGS`
+    reminders: tuple[Reminder, ...] = ()  # text that the client adds to the latest messages, and later removes
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,19 +46,19 @@ class Guess:
     """What the renderer needs for a prompt that has not been sent yet."""
 
     source: object  # the last request, whose other fields are taken to stay the same
-    messages: list[Json]  # the last ones end in `MARK`, where their text is not known
-    held_tokens: int = 0  # in the slot, once the reply had ended; 0 unless the guess repeats the reply
-    has_tools: bool = True  # False leaves out those of `source`
+    messages: list[Json]  # the last messages end in `MARK`, where their text is not known
+    held_tokens: int = 0  # the tokens in the slot once the reply had ended; 0 unless the guess repeats the reply
+    has_tools: bool = True  # False leaves out the tools of `source`
 
 
 def next_messages(echo: Echo, messages: list[Json], reply: Json) -> list[Json]:
-    """The next request's messages, with stand-ins for the tools' results or the user's next words."""
+    """Returns the next request's messages, with stand-ins for the tools' results or the user's next words."""
     results = [{"role": "tool", "tool_call_id": call["id"], "content": MARK} for call in reply.get("tool_calls", ())]
     return next_history(echo, messages, reply) + (results or [UNKNOWN])
 
 
 def after_a_stop(shape: Stopped, history: list[Json], begun: Json | None) -> list[Json]:
-    """The next request's messages, once its person has stopped the reply that had `begun` and has typed again."""
+    """Returns the next request's messages, once the user has stopped the reply that had `begun` and has typed again."""
     if shape != "nothing" and begun is not None and begun["content"]:
         # The client may have stopped reading a few tokens before the proxy did, so the text's end is not known.
         kept = {"role": "assistant", "content": begun["content"] + MARK}
@@ -71,7 +71,7 @@ def after_a_stop(shape: Stopped, history: list[Json], begun: Json | None) -> lis
 
 
 def next_history(echo: Echo, messages: list[Json], reply: Json | None = None) -> list[Json]:
-    """The next request's messages, up to those that are new."""
+    """Returns the history as the client will send it next: the messages and the reply, without the new messages."""
     history, latest = [], _latest(messages)
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -89,9 +89,9 @@ def next_history(echo: Echo, messages: list[Json], reply: Json | None = None) ->
 
 
 def learn(echo: Echo, before: list[Json], reply: Json, after: list[Json]) -> Echo:
-    """Updates a client's habits from the messages `after`, which followed `before` and its reply.
+    """Returns a client's habits, updated from the messages `after`, which followed `before` and its reply.
 
-    An edit or a retry teaches nothing.
+    After an edit or a retry the habits are returned unchanged.
     """
     seen, at, removed, latest = echo, 0, list[str](), _latest(before)
     for index, old in enumerate(before):
@@ -150,7 +150,7 @@ def _texts(content: object) -> list[str]:
 
 
 def _removed(old: object, new: object) -> list[str] | None:
-    """The parts, or the one stretch of text, that a message has lost. None if it has changed in another way."""
+    """Returns the parts, or the one stretch of text, that a message has lost. None if it changed in another way."""
     parts, kept = _texts(old), _texts(new)
     if set(kept) <= set(parts):
         return [part for part in parts if part not in kept]
@@ -162,7 +162,7 @@ def _removed(old: object, new: object) -> list[str] | None:
 
 
 def _latest(messages: list[Json]) -> int:
-    """Where a reminder can stand: from the user's last words on."""
+    """Returns the index at which the last run of user messages begins. Reminders can stand only from there on."""
     index = next((i for i in reversed(range(len(messages))) if messages[i]["role"] == "user"), len(messages))
     while index > 0 and messages[index - 1]["role"] == "user":
         index -= 1
@@ -175,7 +175,7 @@ def _with_reminder(known: tuple[Reminder, ...], text: str) -> tuple[Reminder, ..
     for each in known:
         if (start := common_prefix(each[0], text)) >= _MIN_SHARED_CHARS and (text, "") != each:
             end = common_prefix((each[1] or each[0][start:])[::-1], text[start:][::-1])
-            # Two times or counts can share digits by chance, so the pattern keeps none next to what varies.
+            # Two times or counts can share digits by chance, so the pattern keeps no digits next to the varying text.
             head, tail = text[:start].rstrip(_OF_NUMBERS), text[len(text) - end :].lstrip(_OF_NUMBERS)
             return (*(other for other in known if other != each), (head, tail) if head and tail else (text, ""))
     return tuple(dict.fromkeys((*known, (text, ""))))

@@ -17,19 +17,19 @@ _RAW_BLOCK = 64
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """Hashes of what reaches the prompt. They hold within one process only."""
+    """Hashes of the parts of a request that reach the prompt. They can be compared only within one process."""
 
-    system: int  # with the switches of the template
+    system: int  # the hash of the leading system messages and the template's switches
     tools: int  # 0 without tools
-    tool_set: int  # the same in any order
-    messages: "array[int]"  # those after the leading system messages
+    tool_set: int  # a hash of the tools that ignores their order
+    messages: "array[int]"  # one hash for each message after the leading system messages
     system_count: int
-    opening_count: int  # messages before the first reply
-    last_user: int  # index into `messages`, or -1
+    opening_count: int  # the number of messages before the first reply
+    last_user: int  # the index in `messages` of the last user message, or -1
     chars: int
     preamble_chars: int
     is_raw: bool = False
-    last_thought: int = -1  # index into `messages`
+    last_thought: int = -1  # the index in `messages` of the last message with thoughts, or -1
 
     @property
     def preamble(self) -> tuple[int, int]:
@@ -51,10 +51,10 @@ class CutPoints:
     preamble: int  # the end of the system prompt and tools
     last_reply: int  # about where the previous turn's prompt ended
     last_user: int  # the start of the last user message
-    last_message: int  # the start of the last message; of a guessed prompt, of the first that is unknown
-    next_user_turn: int  # what a further user message leaves unchanged; early if the template drops thoughts
-    tail: int  # what a tool result leaves unchanged
-    repeats_reply: bool = False  # of a guessed prompt: its last reply is as long as it was when it was sampled
+    last_message: int  # the start of the last message; in a guessed prompt, of the first unknown message
+    next_user_turn: int  # the end of what a further user message leaves unchanged; early if thoughts are dropped
+    tail: int  # the end of what a tool result leaves unchanged
+    repeats_reply: bool = False  # in a guessed prompt: the last reply has as many tokens as when it was sampled
 
 
 def text_of(content: object) -> str:
@@ -64,12 +64,15 @@ def text_of(content: object) -> str:
 
 
 def system_count(messages: list[Json]) -> int:
-    """The number of system messages with which a chat begins."""
+    """Returns the number of system messages with which a chat begins."""
     return next((index for index, each in enumerate(messages) if each["role"] not in SYSTEM_ROLES), len(messages))
 
 
 def chat_fingerprint(chat: Json) -> Fingerprint:
-    """Raises TypeError, KeyError or AttributeError if the messages are not shaped like messages."""
+    """Returns the fingerprint of a chat request.
+
+    Raises TypeError, KeyError or AttributeError if the messages are not shaped like messages.
+    """
     if not isinstance(chat["messages"], list):
         raise TypeError("messages must be a list")
     hashes, roles, sizes, last_thought = array("q"), list[str](), [], -1
@@ -109,7 +112,7 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
 
 
 def raw_fingerprint(text: str) -> Fingerprint:
-    """A prompt without messages. Whole blocks of its text stand in for them."""
+    """Returns the fingerprint of a prompt without messages. Whole blocks of its text stand in for messages."""
     starts = range(0, len(text) - _RAW_BLOCK + 1, _RAW_BLOCK)
     blocks = array("q", [hash(text[start : start + _RAW_BLOCK]) for start in starts] or [hash(text)])
     return Fingerprint(0, 0, 0, blocks, 0, 1, -1, len(text), 0, is_raw=True)

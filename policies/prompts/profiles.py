@@ -47,14 +47,14 @@ class Hints:
     conversation: int | None = None
     parent: int | None = None
     is_side: bool = False
-    is_known_client: bool = False  # so `is_side` is more than a guess
-    is_summary: bool = False  # it asks for a summary, which will replace the history
+    is_known_client: bool = False  # the client has its own profile, so `is_side` is more than a guess
+    is_summary: bool = False  # the request asks for a summary, which will replace the history
     compaction: Compaction | None = None
     stopped_reply: Stopped | None = None
 
 
 def parse_profile(data: bytes) -> Profile:
-    """Raises ValueError with the cause."""
+    """Parses a profile from TOML in UTF-8 or UTF-16. Raises ValueError with the cause if the profile is invalid."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -65,13 +65,16 @@ def parse_profile(data: bytes) -> Profile:
 
 
 def built_in_profiles() -> list[Profile]:
-    """The profile `other` comes last: it is the one for every client that matches none."""
+    """Returns the profiles in `clients/`. `other` comes last, since it is for every client that matches no profile."""
     paths = sorted(files("policies").joinpath("clients").iterdir(), key=lambda p: (p.name == "other.toml", p.name))
     return [parse_profile(path.read_bytes()) for path in paths]
 
 
 def profile_for(headers: Mapping[str, str], profiles: Sequence[Profile], chat: Json | None = None) -> Profile:
-    """`headers` must ignore case."""
+    """Returns the profile that matches a request's user agent, else its headers, else its text, else the last profile.
+
+    `headers` must ignore the case of names.
+    """
     agent = headers.get("user-agent", "").lower()
     by_agent = (p for p in profiles if any(_names_agent(part.lower(), agent) for part in p.user_agent))
     by_header = (p for p in profiles if any(name in headers for name in p.conversation_headers))
@@ -101,7 +104,10 @@ def read_hints(profile: Profile, headers: Mapping[str, str], chat: Json | None) 
 
 
 def _asks_for_summary(profile: Profile, chat: Json) -> bool:
-    """True if the first message, or the user's last, ends in a part that begins as the client's instructions do."""
+    """True if the request asks for a summary, going by the profile's `summary_prompts`.
+
+    They are matched against the start of the last part of the first message, and of the user's last message.
+    """
     starts = tuple(each.lower() for each in profile.summary_prompts)
     last_users = itertools.islice((each for each in reversed(chat["messages"]) if each["role"] == "user"), 1)
     contents = (message.get("content") for message in (*chat["messages"][:1], *last_users))
@@ -123,7 +129,10 @@ def _opens_with(openings: tuple[str, ...], chat: Json) -> bool:
 
 
 def _opens_side_request(profile: Profile, chat: Json) -> bool:
-    """A chat that quotes such a prompt, or goes on after it, is a person's."""
+    """True if a chat of at most two messages and no tools begins with one of the profile's `side_openings`.
+
+    A chat that only quotes such a prompt, or goes on after it, is a person's own.
+    """
     return len(chat["messages"]) <= 2 and not chat.get("tools") and _opens_with(profile.side_openings, chat)
 
 

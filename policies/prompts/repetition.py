@@ -1,17 +1,17 @@
-"""When a reply looks like the work of non-finite logits, which repeat one token. Only a logit check can confirm it."""
+"""Spots replies that repeat one token, as non-finite logits make them do. Only a logit check can confirm the cause."""
 
 from enum import Enum, auto
 from string import ascii_uppercase, punctuation
 
 LEADING_RUN = 64
 LATER_RUN = 200
-REPLAYED_TOKENS = 32  # around the start of a run that a stream goes on with
+REPLAYED_TOKENS = 32  # so many tokens around a run's start are replayed, to check a stream that goes on
 _SHORT_RUN = 4
 _LONGEST_TOKEN_CHARS = 32
 
 
 class Hold(Enum):
-    """Whether to keep a token from the client."""
+    """Whether to hold a token back from the client."""
 
     NO = auto()
     FOR_NOW = auto()
@@ -19,7 +19,7 @@ class Hold(Enum):
 
 
 class RunWatch:
-    """Follows a stream, token by token."""
+    """Watches a stream, token by token, for runs of one repeated token."""
 
     def __init__(self, *, holds_start: bool) -> None:
         self._holds_start = holds_start
@@ -31,7 +31,7 @@ class RunWatch:
 
     @property
     def run(self) -> int:
-        """Names the present run, by where it began."""
+        """Returns the index of the piece at which the present run began, which identifies the run."""
         return self.pieces - self.length
 
     @property
@@ -63,12 +63,12 @@ class RunWatch:
         return Hold.FOR_NOW if self.is_exposed and self.length > 1 else Hold.NO
 
     def clear(self) -> None:
-        """A logit check found this run legitimate."""
+        """Stops holding back the present run, since a logit check has found it legitimate."""
         self._is_cleared = True
 
 
 def ends_in_run(text: str) -> bool:
-    """For a reply that came whole."""
+    """True if the text of a reply that was not streamed ends in a run of what could be one token."""
     for width in range(1, _LONGEST_TOKEN_CHARS + 1):
         unit = text[-width:]
         is_all_run = len(text) >= width * _SHORT_RUN and text == unit * (len(text) // width)
@@ -78,5 +78,8 @@ def ends_in_run(text: str) -> bool:
 
 
 def may_end_in_nan(text: str) -> bool:
-    """For a reply that was cut off at its limit, where even the last token or two may be garbage."""
+    """True if the text's last token or two could be the start of a NaN run.
+
+    This matters for a reply that was cut off at its limit, before a run could show.
+    """
     return bool(text) and (text[-1] in punctuation or (text[-2:] == text[-1] * 2 and text[-1] in ascii_uppercase))

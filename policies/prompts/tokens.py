@@ -14,7 +14,7 @@ def pack(ids: Iterable[int] = ()) -> Tokens:
 
 
 def common_prefix(a: _Sequence, b: _Sequence) -> int:
-    """The length of what both start with. Compares whole blocks, since a Python loop per item is too slow."""
+    """Returns the length of the common prefix. Compares whole blocks, since a Python loop per item is too slow."""
     limit = min(len(a), len(b))
     if a is b:
         return limit
@@ -35,12 +35,12 @@ def has_picture(tokens: Tokens) -> bool:
 
 
 def leading_text(tokens: Tokens) -> Tokens:
-    """The tokens before the first picture."""
+    """Returns the tokens before the first picture."""
     return pack(itertools.takewhile(lambda token: token >= 0, tokens))
 
 
 def before_picture(tokens: Tokens, end: int) -> int:
-    """A prompt must end in text. This is the last such end up to `end`."""
+    """Returns the last position up to `end` that follows a text token, or 0, since a prompt must end in text."""
     while end > 0 and tokens[end - 1] < 0:
         end -= 1
     return end
