@@ -1,4 +1,4 @@
-"""The calls that the engine has made on a slot, and their results."""
+"""The calls on a slot that the engine can ask for, and their results."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,16 +11,16 @@ HEALTH_PROMPT = "The quick brown fox jumps over the lazy dog, and then"
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """Leave exactly `tokens[:end]` in the slot. If it holds more, that is a rewind."""
+    """Leaves exactly `tokens[:end]` in the slot. If the slot holds more, the call is a rewind."""
 
     tokens: Tokens
     end: int
-    start: int = 0  # where the slot is believed to be
+    start: int = 0  # how many of the tokens the slot is believed to hold already
     checkpoints_at: tuple[int, ...] = ()
-    logprobs: int = 0  # how many of the next token's to report
+    logprobs: int = 0  # how many log-probabilities to report for the next token
     is_cached: bool = True
-    min_reuse: int = 0  # stop at once if the server reuses less
-    is_for_client: bool = False  # it counts as the prefill of the job's request
+    min_reuse: int = 0  # stop the call at once if the server reuses fewer tokens
+    is_for_client: bool = False  # the call counts as part of the prefill of the job's request
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +30,12 @@ class Erase:
 
 @dataclass(frozen=True, slots=True)
 class Save:
-    name: str = ""  # chosen when it is sent
+    name: str = ""  # chosen when the call is sent
     is_indexed: bool = False
-    is_scratch: bool = False  # only to be measured, and then deleted
-    pads_window: int = 0  # of so many tokens; see `proxy.llama.window_file`
-    tests_window: bool = False  # a scratch file that is padded whatever its window's size, and stays until the next
+    is_scratch: bool = False  # the file is only measured, and then deleted
+    pads_window: int = 0  # the size in tokens of the window to pad; see `proxy.llama.window_file`
+    # The file is a scratch file that is padded whatever its window's size, and is kept until the next scratch file.
+    tests_window: bool = False
     expected_bytes: int = 0
 
 
@@ -47,18 +48,18 @@ class Restore:
 class CheckLogits:
     prompt: "Tokens | str | None" = None  # None for the request's own prompt and its reply so far
     is_cached: bool = True
-    run: int | None = None  # of those, only the few around where this run of the reply begins
+    run: int | None = None  # replay only the few tokens around the start of this run of the reply
 
 
 @dataclass(frozen=True, slots=True)
 class Forward:
-    """Send the client's own request, and relay the reply."""
+    """Sends the client's own request, and relays the reply."""
 
     adds_slot: bool = False
     is_cached: bool = True
     may_shift: bool = True  # False keeps `--cache-reuse` from moving cached tokens to other positions
-    holds_start: bool = True  # keep a reply that begins like NaN from the client, so that it can be asked for again
-    holds_all: bool = False  # so that it can give way to another request at any time
+    holds_start: bool = True  # hold back a reply that begins like NaN, so that the request can be sent again
+    holds_all: bool = False  # hold back the whole reply, so that it can give way to another request at any time
 
 
 Call = Prefill | Erase | Save | Restore | CheckLogits | Forward
@@ -70,9 +71,9 @@ class Prefilled:
     reused_tokens: int
     prefilled_tokens: int
     seconds: float
-    logprobs: dict[int, float | None] = field(default_factory=dict)  # None is NaN
+    logprobs: dict[int, float | None] = field(default_factory=dict)  # by token; None stands for NaN
     batch_ends: tuple[int, ...] = ()
-    checkpoints_at: tuple[int, ...] = ()  # those asked for, perhaps a few tokens earlier
+    checkpoints_at: tuple[int, ...] = ()  # the checkpoints that were asked for, perhaps a few tokens earlier
 
     @property
     def finite_logprobs(self) -> dict[int, float]:
@@ -90,13 +91,13 @@ class Erased:
 
 @dataclass(frozen=True, slots=True)
 class CacheLayout:
-    streams: int  # 1 if all slots share one pool
-    has_window: bool | None  # None if a part of another kind follows, such as a recurrent state
+    streams: int  # the number of cache streams; 1 if all slots share one pool
+    has_window: bool | None  # None if the file goes on with a part of another kind, such as a recurrent state
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """The sliding window in a file, before it was padded."""
+    """The size and digest of the sliding window in a file, before the file was padded."""
 
     tokens: int
     digest: str
@@ -109,9 +110,9 @@ class Transferred:
     seconds: float  # by the server's clock
     wall_seconds: float = 0.0
     is_seen: bool = False  # the proxy found the saved file whole in its folder
-    layout: CacheLayout | None = None  # from the file of an empty slot
-    extra_bytes: int = 0  # of the files that a fork has written beside it
-    window: Window | None = None  # of a test, if the prompt is longer than that
+    layout: CacheLayout | None = None  # read from the file of an empty slot
+    extra_bytes: int = 0  # the size of the extra files that a fork of llama.cpp wrote beside the saved file
+    window: Window | None = None  # set by a window test, if the prompt is longer than the window
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,16 +129,16 @@ class Answered:
     reply_tokens: int = 0
     prefill_seconds: float | None = None
     reply_seconds: float | None = None
-    tool_arguments: tuple[str, ...] | None = None  # their string values; None if it called no tool
-    reached_client: bool = False  # so the request cannot be sent again
-    message: Json | None = None  # in the chat form, once it is complete
-    begun: Json | None = None  # as much of it as there is
-    accepted_tokens: int | None = None  # those of the reply that were drafted
+    tool_arguments: tuple[str, ...] | None = None  # the string values of its tool calls; None if it called no tool
+    reached_client: bool = False  # the client has a part of the reply, so the request cannot be sent again
+    message: Json | None = None  # the reply in the chat form, once it is complete
+    begun: Json | None = None  # the reply so far, complete or not
+    accepted_tokens: int | None = None  # how many of the reply's tokens were accepted drafts
     overflowed: bool = False
-    is_varied: bool = False  # which shows that its logits were finite
-    ends_in_run: bool = False  # of one token, as NaN gives
-    may_end_in_nan: bool = False  # its last token or two could be the start of such a run
-    ended_itself: bool = False  # not at a limit, nor on a stop word that NaN could match
+    is_varied: bool = False  # its tokens differ, which shows that its logits were finite
+    ends_in_run: bool = False  # it ends by repeating one token, as NaN logits do
+    may_end_in_nan: bool = False  # its last token or two could be the start of a NaN run
+    ended_itself: bool = False  # it ended neither at a limit, nor on a stop word that NaN could match
 
 
 class Failure(Enum):
@@ -145,11 +146,11 @@ class Failure(Enum):
     OVERFLOW = auto()  # the shared pool was full, and the server dropped every running request
     BAD_FILE = auto()
     MODEL_CHANGED = auto()
-    # After the others the server may still be working.
+    # After the failures below, the server may still be working on the call.
     LOST = auto()
     CANCELLED = auto()
     TOO_LITTLE_REUSE = auto()
-    SUSPECT_RUN = auto()  # a reply was stopped before the client got any of it
+    SUSPECT_RUN = auto()  # a reply that looked like NaN was stopped before the client got any of it
 
     @property
     def is_clean(self) -> bool:
@@ -161,7 +162,7 @@ class Failed:
     kind: Failure
     message: str = ""
     status: int = 0
-    partial: Answered | None = None  # of a Forward that the server had not refused
+    partial: Answered | None = None  # the reply so far, for a Forward that the server had not refused
 
 
 Result = Prefilled | Erased | Transferred | Checked | Answered | Failed

@@ -22,7 +22,7 @@ class Render:
     source: object
     fingerprint: Fingerprint
     with_cut_points: bool
-    job: int | None  # set if it is that request's own prompt
+    job: int | None  # the request's id, if this is a request's own prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Count:
 class Send:
     ticket: int
     server: int
-    job: int  # the request that it is for, or the background job
+    job: int  # the id of the request or background job that the call is for
     slot: int | None  # None leaves the choice to the server
     call: Call
     lora: str
@@ -60,14 +60,14 @@ class Poll:
 
 @dataclass(frozen=True, slots=True)
 class WakeAt:
-    """Replaces the earlier one."""
+    """Asks for a `Woke` event at this time. Replaces any earlier `WakeAt`."""
 
     time: float
 
 
 @dataclass(frozen=True, slots=True)
 class JobStarted:
-    """In the background."""
+    """Announces that a background job has started."""
 
     job: int
     server: int
@@ -90,8 +90,8 @@ class ServerReady:
 class CloseServer:
     server: int
     loss: Loss
-    busy_until: float  # calls that were on their way may start until then
-    fault: str | None  # why it must pass a health prompt before it serves again
+    busy_until: float  # calls that were already on their way may still start until this time
+    fault: str | None  # why the server must pass a health prompt before it serves again
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +101,7 @@ class Stopped:
 
 @dataclass(frozen=True, slots=True)
 class KeepFile:
-    """A snapshot is new, or its record has changed."""
+    """Stores the record of a snapshot that is new or has changed."""
 
     snapshot: Snapshot
 
@@ -118,7 +118,7 @@ class KeepModel:
 
 @dataclass(frozen=True, slots=True)
 class KeepWrite:
-    """It counts against the write budget, also after a restart."""
+    """Records a write to disk, so that it counts against the write budget after a restart too."""
 
     at: float
     size_bytes: int
@@ -129,12 +129,12 @@ class Log:
     level: Literal["info", "warning", "error"]
     event: str
     fields: dict[str, object]
-    once: str | None = None  # said only once for each value of this
+    once: str | None = None  # if set, the event is logged only once for each value of this field
 
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    """Adds to a counter, or to a histogram."""
+    """Adds an amount to a counter or a histogram of the metrics."""
 
     metric: str
     labels: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What has happened. The engine learns nothing in any other way."""
+"""The events that tell the engine what has happened. The engine learns nothing in any other way."""
 
 import math
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from policies.views import Loss, Party
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """One slot in `/slots`."""
+    """The state of one slot, as `/slots` reports it."""
 
     is_busy: bool
     task_id: int | None
-    held_tokens: int | None = None  # older builds do not tell
+    held_tokens: int | None = None  # None on older builds, which do not report it
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,20 +27,20 @@ class ModelInfo:
     """What a loaded model says about itself."""
 
     label: str  # for the log
-    identity: tuple[object, ...]  # JSON values that tell it from other models, and from other files of its name
+    identity: tuple[object, ...]  # JSON values that tell the model from others, and from other files of its name
     slot_count: int
-    context_tokens: int  # of one slot
+    context_tokens: int  # the context size of one slot
     ubatch: int
-    probe_tokens: Tokens  # `PROBE_TEXT` in its vocabulary
+    probe_tokens: Tokens  # `PROBE_TEXT` in the model's vocabulary
     name: str = ""
     can_save: bool = False
     has_adapters: bool = False
     has_projector: bool = False
     speculates: bool = False
-    window_tokens: int | None = None  # from its file: 0 for no sliding window, None if that cannot be read
-    settings: ServerSettings | None = None  # None where its command line is not known
-    is_in_router: bool = False  # which loads it for a request, and unloads it for another model's
-    is_private: bool = False  # the proxy has started it, on a port that no client knows
+    window_tokens: int | None = None  # from the model's file: 0 for no sliding window, None if unreadable
+    settings: ServerSettings | None = None  # None where the server's command line is not known
+    is_in_router: bool = False  # a router loads the model for a request, and unloads it for another model's request
+    is_private: bool = False  # the proxy has started the server, on a port that no client knows
 
 
 PROBE_TEXT = " ".join(f"{number}{chr(ord('a') + number % 26)}" for number in range(100))
@@ -48,7 +48,7 @@ PROBE_TEXT = " ".join(f"{number}{chr(ord('a') + number % 26)}" for number in ran
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Without a fingerprint it is not one well-formed prompt, but it still takes slots."""
+    """A client's request. If it has no fingerprint, it is not one well-formed prompt, but it still takes slots."""
 
     owner: str = ""  # stands for its API key
     model: str = ""
@@ -65,9 +65,9 @@ class Request:
     client_slot: int | None = None
     can_be_pinned: bool = True
     generates: bool = True  # False for embeddings and the like
-    width: int = 1  # slots that it takes; 0 if unknown
+    width: int = 1  # the number of slots that it takes; 0 if unknown
     max_tokens: int | None = None
-    bound_tokens: int = 0  # its prompt has no more, going by its bytes
+    bound_tokens: int = 0  # an upper bound on its prompt's tokens, from its size in bytes
     changes_adapters: bool = False
 
 
@@ -89,9 +89,9 @@ class StoreOpened:
 
 @dataclass(frozen=True, slots=True)
 class StoreChanged:
-    """By another process that uses the same folder."""
+    """Another process that uses the same snapshot folder has changed its contents."""
 
-    snapshots: tuple[Snapshot, ...]  # new or changed
+    snapshots: tuple[Snapshot, ...]  # the snapshots that are new or changed
     removed: tuple[str, ...]
     models: tuple[StoredModel, ...]
     writes: tuple[tuple[float, int], ...]
@@ -99,12 +99,12 @@ class StoreChanged:
 
 @dataclass(frozen=True, slots=True)
 class RoomChanged:
-    room_bytes: float  # what all snapshots together may take, so that their disk keeps some free space
+    room_bytes: float  # the most that all snapshots together may take, so that their disk keeps some free space
 
 
 @dataclass(frozen=True, slots=True)
 class ServerConnected:
-    server: int  # a new number for each connection, so that late news of an old one does no harm
+    server: int  # a new id for each connection, so that a late event of an old connection does no harm
     info: ModelInfo
     readings: tuple[Reading, ...]
 
@@ -139,7 +139,7 @@ class RequestAttached:
 
 @dataclass(frozen=True, slots=True)
 class UpstreamFailed:
-    """The request could not be attached."""
+    """The request could not be attached to a server of its upstream."""
 
     job: int
     loss: Loss
@@ -153,7 +153,7 @@ class RequestLeft:
 @dataclass(frozen=True, slots=True)
 class Rendered:
     ticket: int
-    tokens: "Tokens | None"  # None if it cannot be
+    tokens: "Tokens | None"  # None if the prompt cannot be rendered
     cut_points: CutPoints | None = None
 
 
@@ -175,7 +175,7 @@ class CallProgressed:
 
 @dataclass(frozen=True, slots=True)
 class RunSuspected:
-    """A stream that has reached its client repeats one token. It is held back until `ClearRun`."""
+    """A stream that has reached its client is repeating one token. The stream is held back until `ClearRun`."""
 
     ticket: int
     run: int
@@ -183,7 +183,7 @@ class RunSuspected:
 
 @dataclass(frozen=True, slots=True)
 class CallEnded:
-    """Comes exactly once for each `Send`, also after `Cancel`."""
+    """A call has ended. This event comes exactly once for each `Send`, also after `Cancel`."""
 
     ticket: int
     result: Result

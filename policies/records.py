@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from policies.prompts.tokens import Tokens
 
-NAME_PREFIX = "usher-"  # of every file that the proxy has the server write
+NAME_PREFIX = "usher-"  # starts the name of every file that the proxy has the server write
 BUDGET_PERIOD_S = 24 * 3600
 Logprobs = dict[int, float]  # by token
 
@@ -13,7 +13,8 @@ Logprobs = dict[int, float]  # by token
 class Kind(StrEnum):
     SHARED = "shared"  # a prefix of several conversations
     CONVERSATION = "conversation"
-    SPARE = "rung"  # the start of a prompt that may never come, which is dropped first; the value is a stored one
+    # The start of a prompt that may never come. Such files are dropped first. The value "rung" is in stored records.
+    SPARE = "rung"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Reference:
 
     token: int
     logprobs: Logprobs
-    is_alike: bool = False  # its tokens lay in the same cells as after a restore, and no other request ran
+    is_alike: bool = False  # noted with its tokens in the same cells as after a restore, and no other request running
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,7 +38,7 @@ class Snapshot:
     reference: Reference | None = None
     conversation_id: int | None = None
     is_indexed: bool = True  # False where the proxy cannot see the server's folder
-    extra_bytes: int = 0  # of the files that a fork writes beside it
+    extra_bytes: int = 0  # the size of the extra files that a fork of llama.cpp writes beside it
 
     @property
     def disk_bytes(self) -> int:
@@ -60,8 +61,8 @@ class Acceptance:
 class Drafts:
     """How well speculation has worked; see `policies.cache.drafts`."""
 
-    computed: Acceptance = Acceptance()  # after a prompt that the server has computed whole
-    restored: Acceptance = Acceptance()  # after one that began with a file
+    computed: Acceptance = Acceptance()  # replies to prompts that the server computed whole
+    restored: Acceptance = Acceptance()  # replies to prompts that began with a restored file
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +72,9 @@ class StoredModel:
     namespace: str
     identity: str
     fingerprint: Logprobs
-    settings: str | None  # those that change the state; None if they are not known
-    # Once a padded file has passed its test: the fixed bytes, and those a token.
+    settings: str | None  # the server settings that change the cached state; None if they are not known
+    # A snapshot's fixed bytes and its bytes per token. Set once a file with a padded window has passed its test.
     proven_window: tuple[float, float] | None = None
-    name: str = ""  # for people
-    seconds_per_prompt_token: float | None = None  # when it last saved a snapshot
+    name: str = ""  # the model's name as shown to people
+    seconds_per_prompt_token: float | None = None  # the prefill speed when it last saved a snapshot
     drafts: Drafts = Drafts()

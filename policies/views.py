@@ -1,4 +1,4 @@
-"""What the engine shows of itself. The values of the string enums are released, in JSON, headers and labels."""
+"""Read-only views of the engine's state. The string enums' values are public, in JSON, headers and metric labels."""
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
@@ -7,7 +7,8 @@ from typing import NamedTuple
 from policies.prompts.tokens import Tokens
 
 RENDERING = "rendering"  # the ledger's name for the time that the proxy takes to read and to place a request
-Excerpt = tuple[Tokens, Tokens, Tokens]  # the tokens before a change, and those after it as they were and as they are
+# The tokens just before a change to a prompt, the old tokens from there on, and the new tokens from there on.
+Excerpt = tuple[Tokens, Tokens, Tokens]
 
 
 class Role(StrEnum):
@@ -60,7 +61,7 @@ class Feature(StrEnum):
 
 
 class Source(StrEnum):
-    """Of the waiting that was spared. The last is negative."""
+    """Where the waiting that was spared came from. The amounts of `OWN_COSTS` are negative."""
 
     KEPT_SLOTS = "kept-slots"
     SHARED_PREFIXES = "shared-prefixes"
@@ -106,15 +107,15 @@ class SlotState(StrEnum):
 class Verdict(Enum):
     """How a job, or one attempt at it, has ended."""
 
-    DONE = auto()  # for a request: the server's answer or refusal is the client's
+    DONE = auto()  # for a request: the server's answer or refusal is passed to the client
     FAILED = auto()
     LEFT = auto()
     QUEUE_FULL = auto()
-    DISPLACED = auto()  # it lost its slot, or needs room first
-    FALSE_ALARM = auto()  # its reply was stopped for a check that found nothing
+    DISPLACED = auto()  # the job lost its slot, or needs room first
+    FALSE_ALARM = auto()  # the reply was stopped for a NaN check that found nothing
     OVERFLOW = auto()
     NON_FINITE = auto()
-    REROUTED = auto()  # its server is gone, and it may be offered again
+    REROUTED = auto()  # the job's server is gone, and the request may be offered again
     LOST = auto()
 
 
@@ -141,7 +142,7 @@ class Miss:
     at_token: int | None
     tokens: int
     seconds: float
-    move: Move | None = None  # that lost the tokens, if the proxy is the cause
+    move: Move | None = None  # the move that lost the tokens, if the proxy is the cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,13 +173,13 @@ class JobView:
     first_token_at: float | None = None
     prompt_tokens: int = 0
     prefilled_tokens: int = 0
-    ahead_used_tokens: int = 0  # of those that were prefilled for it before it came
+    ahead_used_tokens: int = 0  # tokens that were prefilled for it before it came, and that it reused
     ahead_wasted_tokens: int = 0
     reply_tokens: int = 0
     prefill_seconds: float = 0.0
     miss: Miss | None = None
     divergence: Excerpt | None = None
-    rewind: str | None = None  # how far back its server can go in a prompt, which decides on a miss's cure
+    rewind: str | None = None  # how far back its server can go in a prompt, which decides the advice on a miss
     booked: tuple[tuple[str, float], ...] = ()  # the seconds that each move, or `RENDERING`, gained or lost for it
 
 
@@ -209,10 +210,10 @@ class Traits:
 
 
 class Party(NamedTuple):
-    """Whose account in the ledger a move is booked to."""
+    """The client to whose account in the ledger a move is booked."""
 
     client: str = ""  # stands for the program that sent a request
-    name: str = "other"  # of that program's profile
+    name: str = "other"  # the name of that program's profile
 
 
 @dataclass(frozen=True, slots=True)
