@@ -27,7 +27,7 @@ _SHUTDOWN = Loss(LossKind.SHUTDOWN, "the proxy is shutting down")
 
 class Engine:
     def __init__(self, limits: Limits, run_id: str) -> None:
-        """`run_id` must differ from every other run's, since names in the snapshot folder are made from it."""
+        """Makes an engine. `run_id` must be unique to this run, since names in the snapshot folder are made from it."""
         self._out: list[commands.Command] = []
         self._now = 0.0
         self._ids = itertools.count(1)
@@ -79,7 +79,7 @@ class Engine:
         written_bytes = catalog.budget.spent_bytes(now)
         return Totals(len(self._conversations), len(catalog.snapshots), catalog.used_bytes, written_bytes, saved)
 
-    # Each handler returns the runners that the event may have set going.
+    # Each handler returns the runners whose jobs may be able to advance after the event.
 
     def _store_opened(self, event: events.StoreOpened) -> list[Runner]:
         self._catalog.has_folder, self._catalog.is_persistent = event.has_folder, event.is_persistent
@@ -107,7 +107,7 @@ class Engine:
             event.server, caps, event.readings, self._catalog, self._ledger, self._jobs, self._out, self._now
         )
         self._runners[server.id] = Runner(server, self._endings, self._tickets, self._ids)
-        server.is_parting = self._is_stopping
+        server.is_shutting_down = self._is_stopping
         return [self._runners[server.id]]
 
     def _server_lost(self, event: events.ServerLost) -> list[Runner]:
@@ -144,13 +144,13 @@ class Engine:
 
     def _request_attached(self, event: events.RequestAttached) -> list[Runner]:
         job, runner = self._jobs[event.job], self._runners.get(event.server)
-        if runner is None or runner.server.loss is not None or runner.server.is_parting:
-            loss = _SHUTDOWN if runner and runner.server.is_parting else Loss(LossKind.DOWN, "lost llama-server")
+        if runner is None or runner.server.loss is not None or runner.server.is_shutting_down:
+            loss = _SHUTDOWN if runner and runner.server.is_shutting_down else Loss(LossKind.DOWN, "lost llama-server")
             return self._upstream_failed(events.UpstreamFailed(job.id, loss))
         server, request, conversation = runner.server, job.request, job.conversation
         job.enter(Phase.RENDERING)
         job.server, job.counted_tokens, job.waits_for, job.awaited = server.id, None, [], []
-        # Without adapters the server ignores a list of scales, but it still refuses anything else.
+        # A server without adapters ignores a list of LoRA scales, but still refuses a value of any other type.
         job.scope = Scope(
             request.owner, "" if request.lora[:1] == "[" and not server.info.has_adapters else request.lora
         )
@@ -225,13 +225,13 @@ class Engine:
     def _drain_ended(self, _: events.DrainEnded) -> list[Runner]:
         self._is_stopping = True
         for runner in self._runners.values():
-            runner.server.is_parting = True
+            runner.server.is_shutting_down = True
             for job in [job for job in runner.server.jobs if job.goal is Goal.SERVE]:
                 runner.end(job, Verdict.LOST, _SHUTDOWN)
         return list(self._runners.values())
 
     def _choose(self, job: Job, candidates: list[events.Candidate]) -> int:
-        """A conversation stays with its server."""
+        """Returns the upstream for a request: its conversation's previous one, or else that with the least wait."""
         home = job.conversation.home if job.conversation else None
         if len(candidates) == 1 or any(each.upstream == home for each in candidates):
             return candidates[0].upstream if len(candidates) == 1 or home is None else home

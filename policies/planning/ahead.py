@@ -22,22 +22,25 @@ _MIN_CHUNK_TOKENS = 32
 
 
 def delay_seconds(forecast: Forecast, cache: SlotCache, server: Server) -> float:
-    """How long a pause must be before work on a rendered forecast starts; infinite if there is nothing to do."""
+    """Returns how long a pause must be before work on a rendered forecast starts; infinite if no work is needed."""
     is_unread = forecast.prompt.tokens is None or (forecast.base is not None and forecast.base.tokens is None)
     if is_unread or _is_ready(forecast, cache, server):
         return math.inf
-    # A reply that will come back as it is needs no work, but a file can hold it only once its tokens are known.
+    # A reply that will come back unchanged needs a prefill only for a save, since a file needs its tokens known.
     return (quiet_delay(cache, server) or math.inf) if _is_right(forecast, cache) else 0.0
 
 
 def afresh_delay(cache: SlotCache, server: Server) -> float:
-    """How long a pause must be before a state with worse drafts is prefilled again; infinite until a file holds it."""
+    """Returns how long a pause must be before a restored state with worse drafts is prefilled again.
+
+    The delay is infinite for any other state, and until a file holds this state.
+    """
     is_due = server.has_worse_drafts(cache) and server.is_saved(cache)
     return long_pause(cache, server) if is_due else math.inf
 
 
 def _is_right(forecast: Forecast, cache: SlotCache) -> bool:
-    """True if the slot holds the reply just as it will come back."""
+    """True if the slot holds the reply exactly as the client will send it back."""
     base, guess = forecast.base, forecast.prompt
     assert guess.tokens is not None and guess.cut_points is not None
     if base is None or base.tokens is None or cache.prompt is not base or cache.ending is not Ending.REPLY:
@@ -55,18 +58,21 @@ def _is_ready(forecast: Forecast, cache: SlotCache, server: Server) -> bool:
 
 
 def must_hang_up(attempt: Attempt, server: Server) -> bool:
-    """True if a request waits for a guess that has more than its last batches to go."""
+    """True if work in a pause should be cancelled: a request waits, and more than the last batches are left."""
     last = attempt.last
     if last is None or attempt.ticket is None or attempt.verdict or not isinstance(last.step.call, Prefill):
         return False
-    if last.step.call is OVERWRITE:  # the server would finish its swap all the same
+    if last.step.call is OVERWRITE:  # the server would finish its swap even after a cancel
         return False
     left = last.step.call.end - last.position - last.prefilled_tokens  # below 0 if the server went further back
     return abs(left) > server.info.ubatch + CHECKPOINT_DISTANCE and any(server.requests())
 
 
 def _start_afresh(attempt: Attempt, server: Server) -> Decision | None:
-    """Drops a restored state, and goes straight to the prefill, since the RAM cache may hold the same state."""
+    """Erases a restored state and prefills the prompt anew, for a forecast that `starts_afresh`.
+
+    It skips the rules that load a state, since the RAM cache may hold the same restored state.
+    """
     if attempt.job.forecast is None or not attempt.job.forecast.starts_afresh:
         return None
     if attempt.cache.is_restored:
@@ -75,12 +81,18 @@ def _start_afresh(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _restore_unless_drafts_suffer(attempt: Attempt, server: Server) -> Decision | None:
-    """Nobody waits, so a prefill is the better way there. A request that cuts it short can still get the file."""
+    """Restores a file, unless restores are known to make drafts worse.
+
+    In that case a prefill is better, since nobody waits. A request that cuts the prefill short can still get the file.
+    """
     return None if drafts.are_worse(server.costs.drafts) else tiers.restore(attempt, server)
 
 
 def _prefill_a_chunk(attempt: Attempt, server: Server) -> Decision | None:
-    """Keeps a request from waiting long for a guess. Where a chunk adds a checkpoint, only slow batches are cut."""
+    """Prefills one short chunk of the forecast, so that a request that comes does not wait long.
+
+    Where each chunk adds a checkpoint, it does so only if a whole batch is slow.
+    """
     costs = server.costs
     if server.caps.memory.has_checkpoints and costs.prefill_seconds(BATCH_TOKENS) < _SLOW_BATCH_S:
         return None
@@ -101,19 +113,23 @@ def _prefill(most: int, attempt: Attempt, server: Server) -> Decision | None:
     end = after_picture(job.tokens, min(server.start(job, cache).shared + most, _end(forecast, server)))
     if not server.may_reuse(cache, job.scope, job.tokens, end):
         return None
-    # The server keeps a checkpoint four tokens before a prompt's end. Filler puts that one where the next call starts,
-    # which makes one there anyway, so the slot gets no more checkpoints than it would without the guess.
+    # The server keeps a checkpoint four tokens before a prompt's end. Filler moves that checkpoint to where the next
+    # call starts, which makes one there anyway, so the slot gets no more checkpoints than without the guess.
     is_exact = server.caps.memory is not memory.CHECKPOINTS or (forecast.is_saved and end == _end(forecast, server))
     filler = pack([FILLER]) * CHECKPOINT_DISTANCE * (not is_exact)
     tokens = job.tokens[:end] + filler if filler else job.tokens
-    # Where it prefills the last user message again, that message gets its checkpoint, as it would in a request.
+    # If the last user message is prefilled again, it gets its checkpoint, as it would in a request.
     users = forecast.base.user_starts if forecast.base and server.caps.memory.checkpoints_at_users else ()
     marks = tuple(at for at in users if attempt.position < at < end)
     return [Step(Purpose.AHEAD, Prefill(tokens, end + len(filler), attempt.position, marks, logprobs=1))]
 
 
 def _end(forecast: Forecast, server: Server) -> int:
-    """Where the work ends. The next message's header is left to the real request, so that it gets its checkpoint."""
+    """Returns the token position at which work on a forecast ends.
+
+    Where the server makes checkpoints at user messages, the next message's header is left to the real request, so that
+    the message gets its checkpoint.
+    """
     cuts = forecast.prompt.cut_points
     assert cuts is not None
     return cuts.last_message if server.caps.memory.checkpoints_at_users else cuts.tail

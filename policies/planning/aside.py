@@ -26,7 +26,11 @@ _JITTER = 0.1  # pauses with one cause, such as a test run, differ by about this
 
 
 def slot_for(forecast: Forecast, server: Server) -> Slot | None:
-    """A slot that nobody needs, or else the conversation's own, if work ahead is sure to bring that back."""
+    """Returns a slot in which to build a second prompt, or None if there is none or the work is not allowed now.
+
+    It is a slot that nobody needs, or else the conversation's own, if work ahead is sure to bring the conversation
+    back.
+    """
     caps, own, back = server.caps, server.slot_of(forecast.conversation), server.forecasts.of(forecast.conversation)
     if not caps.uses_snapshots or caps.is_guarded or caps.shares_window_cells or own is None or not own.is_free:
         return None
@@ -38,9 +42,9 @@ def slot_for(forecast: Forecast, server: Server) -> Slot | None:
 
 
 def next_stint(conversation: Conversation, cache: SlotCache, idle_since: float, server: Server) -> tuple[float, float]:
-    """When a stint may begin in the slot with this state, and how many seconds it may prefill.
+    """Returns when a stint may begin in the slot with this state, and for how many seconds it may prefill.
 
-    It must fit between the ends of this client's earlier pauses, and it is never longer than the pause so far.
+    The stint must fit between the ends of this client's earlier pauses, and is never longer than the pause so far.
     """
     costs, size = server.costs, conversation.prompt_tokens
     moving_s = 2 * (costs.swap_seconds(size * cache.is_live, server.now) + costs.save.seconds(size, server.now))
@@ -54,7 +58,7 @@ def next_stint(conversation: Conversation, cache: SlotCache, idle_since: float, 
 
 
 def stint_end(job: Job, cache: SlotCache, seconds: float, server: Server) -> int | None:
-    """Where the next file ends, after a prefill of so many seconds. None if the work would not pay."""
+    """Returns the token position at which a stint of so many seconds ends and is saved; None if it would not pay."""
     assert job.tokens is not None and job.cut_points is not None
     costs, end = server.costs, job.cut_points.last_message
     saved = last.reusable_tokens if (last := _last_file(job, server)) else 0
@@ -68,7 +72,10 @@ def stint_end(job: Job, cache: SlotCache, seconds: float, server: Server) -> int
 
 
 def build(attempt: Attempt, server: Server) -> Procedure:
-    """Carries out one stint. It leaves the slot empty, since the server would copy the work to its RAM cache."""
+    """Carries out one stint: restores the last file, prefills further, and saves.
+
+    It leaves the slot empty, since the server would otherwise copy the work to its RAM cache.
+    """
     while wait := wait_for_poll(attempt, server):
         yield wait
     for plan in _plans(attempt, server):
@@ -78,7 +85,7 @@ def build(attempt: Attempt, server: Server) -> Procedure:
 
 
 def _last_file(job: Job, server: Server) -> Match | None:
-    """The longest file that the prompt holds whole. From any other the server would first swap the slot."""
+    """Returns the longest file that is wholly a prefix of the prompt. After any other, the server would first swap."""
     assert job.tokens is not None
     return server.catalog.best(server.key(job.scope), job.tokens, in_part=False)
 

@@ -24,10 +24,11 @@ from policies.state.jobs import Attempt, Job
 from policies.state.server import Server
 from policies.views import Verdict
 
-_FIRST_END, _MARKS, _SECOND_END, _FORK = 72, (74, 77), 84, 82  # the first is long enough for a checkpoint on any build
+# Token positions in the probe's prompts. The first prompt is long enough for a checkpoint on any build.
+_FIRST_END, _MARKS, _SECOND_END, _FORK = 72, (74, 77), 84, 82
 _SHORT_TOKENS = 8
-_COST_TOKENS = 256  # a calibration takes about as long as the prefill of so many
-_TOLERANCE = 0.03  # batching alone moves a log-probability by less
+_COST_TOKENS = 256  # a calibration takes about as long as the prefill of so many tokens
+_TOLERANCE = 0.03  # batching alone moves a log-probability by less than this
 
 
 def calibrate(attempt: Attempt, server: Server) -> Procedure:
@@ -47,10 +48,11 @@ def calibrate(attempt: Attempt, server: Server) -> Procedure:
 
 
 def can_wait_for_a_pause(job: Job, server: Server) -> bool:
-    """True for the request for which a router has loaded the model, unless it could gain by a calibration.
+    """True if the calibration can be put off until after this request, for which a router has just loaded the model.
 
-    A later calibration needs another slot or the RAM cache. A prompt that may be too long for that cache is also so
-    long that the calibration adds next to nothing to its wait.
+    The request must have nothing to gain from stored snapshots, and a later calibration needs another slot or the RAM
+    cache. A long prompt does not put it off: a prompt that may be too long for the RAM cache is also so long that the
+    calibration adds next to nothing to its wait.
     """
     caps, tokens = server.caps, job.tokens or pack()
     if not server.info.is_in_router or server.served_at > server.connected_at or caps.may_keep_whole_window:
@@ -62,13 +64,17 @@ def can_wait_for_a_pause(job: Job, server: Server) -> bool:
 
 
 def is_same_model(a: Logprobs, b: Logprobs) -> bool:
-    """Compares the likeliest next tokens, which show a change that a model's identity does not."""
+    """True if two models give about the same likeliest next tokens. These show changes that an identity does not."""
     common = a.keys() & b.keys()
     return len(common) >= max(1, len(a) - 1) and all(abs(a[token] - b[token]) <= _TOLERANCE for token in common)
 
 
 def _probe(attempt: Attempt, server: Server) -> Generator[Decision, None, StoredModel | None]:
-    """Sends a prompt, one that extends it, and one that parts from that just before its end, and saves the slot."""
+    """Probes how the model rolls back and how its files grow. Returns the model's record, or None on a failure.
+
+    It sends a prompt, a second that extends it, and a third that parts from the second just before its end, and saves
+    the slot along the way.
+    """
     caps, text, save = server.caps, server.info.probe_tokens, scratch_file(server)
     fork = text[:_FORK] + pack([text[_FORK] + 1])
     prompts = Prefill(text, _SECOND_END, _FIRST_END, _MARKS, logprobs=5), Prefill(fork, len(fork), logprobs=5)
@@ -102,9 +108,10 @@ def _probe(attempt: Attempt, server: Server) -> Generator[Decision, None, Stored
 
 
 def _identify(own: StoredModel, attempt: Attempt, server: Server) -> Procedure:
-    """Finds the stored model that this one is, or else stores it as a new one."""
+    """Finds the stored model that matches the server's and adopts its snapshots, or else stores a new model."""
     caps, job = server.caps, attempt.job
-    was_in_pause, job.is_in_pause = job.is_in_pause, False  # no request may meet a state that is not proved yet
+    # No request may interrupt this and meet a state that is not proved yet.
+    was_in_pause, job.is_in_pause = job.is_in_pause, False
     for model in _candidates(own, server):
         if (yield from _still_holds(model, attempt, server)):
             own = replace(model, settings=own.settings if model.settings is None else model.settings)
@@ -121,7 +128,7 @@ def _identify(own: StoredModel, attempt: Attempt, server: Server) -> Procedure:
 
 
 def _keep_the_reference(attempt: Attempt, server: Server) -> None:
-    """Leaves a reference that has just been proved in its slot, if it would otherwise be restored a second time."""
+    """Leaves a reference that has just been proved in its slot, if work ahead would otherwise restore it again."""
     snapshot, call = (
         references.reference_of(server.catalog.in_namespace(server.caps.namespace)),
         attempt.log[-1].step.call,
@@ -136,12 +143,13 @@ def _keep_the_reference(attempt: Attempt, server: Server) -> None:
 
 
 def _try_the_ram_cache(attempt: Attempt, server: Server) -> Procedure:
-    """Pushes a short prompt out of the slot, and sees whether it comes back."""
+    """Learns if pinned requests use the RAM cache: pushes a short prompt out of the slot, and sees if it comes back."""
     caps = server.caps
     if caps.has_ram_cache is False:
         caps.observe_ram_cache(is_used_by_pins=False)
         return
-    short = server.info.probe_tokens[-_SHORT_TOKENS - 1 :]  # the cache would not keep the start of a prompt that it has
+    # The text's end is used, since the RAM cache would not store a prefix of a prompt that it already has.
+    short = server.info.probe_tokens[-_SHORT_TOKENS - 1 :]
     calls = Prefill(short, _SHORT_TOKENS, is_cached=False), OVERWRITE, Prefill(short, len(short))
     match (yield from try_calls(attempt, *calls)):
         case [Prefilled() as first, _, Prefilled() as again]:
@@ -152,7 +160,7 @@ def _try_the_ram_cache(attempt: Attempt, server: Server) -> Procedure:
 
 
 def _try_another_slot(attempt: Attempt, server: Server) -> Procedure:
-    """Sees whether a request in one slot clears another."""
+    """Learns if the server clears idle slots, by seeing whether a call in another slot clears this one."""
     caps, other = server.caps, next((slot for slot in server.table.free_slots() if slot.cache.is_empty), None)
     if (
         caps.clears_idle_slots is None
@@ -176,13 +184,13 @@ def _observe_files(first: Transferred, last: Transferred, empty: Transferred | N
     if server.catalog.has_folder and not last.is_seen:
         why = "--slot-dir is not this server's --slot-save-path"
         server.log("warning", "snapshots last for this run only", once="", why=why)
-    # From the size alone, a recurrent part could be taken for a window.
+    # If only the file's size is known, a recurrent state could be taken for a window.
     if empty and empty.layout and (last.is_seen or caps.memory.rolls_back_anywhere or caps.window_tokens):
         caps.observe_layout(empty.layout)
 
 
 def _memory(reused_by_fork: int, server: Server) -> memory.Memory:
-    if reused_by_fork == _FORK:  # a window that is longer than the probe can do that too
+    if reused_by_fork == _FORK:  # a window that is longer than the probe can also roll back exactly
         return memory.SPACED_CHECKPOINTS if server.caps.keeps_checkpoints else memory.FULL
     if reused_by_fork >= _SECOND_END - CHECKPOINT_DISTANCE - 1:  # a window goes back one token further
         return memory.CHECKPOINTS
@@ -192,7 +200,7 @@ def _memory(reused_by_fork: int, server: Server) -> memory.Memory:
 
 
 def _candidates(own: StoredModel, server: Server) -> list[StoredModel]:
-    """The stored models that may be this one, the one with most to lose first."""
+    """Returns the stored models that may be the server's model, those with the most bytes of snapshots first."""
     found = [
         model
         for model in server.catalog.models.values()
@@ -204,7 +212,10 @@ def _candidates(own: StoredModel, server: Server) -> list[StoredModel]:
 
 
 def _still_holds(model: StoredModel, attempt: Attempt, server: Server) -> Generator[Decision, None, bool]:
-    """True if a stored model's snapshots are right for this server. It restores their reference and adds one token."""
+    """True if a stored model's snapshots are right for this server, going by the token after their restored reference.
+
+    It drops the snapshots that the reference is too short to vouch for.
+    """
     stored = server.catalog.in_namespace(model.namespace)
     if not stored or server.caps.why_no_restores:
         return True
@@ -212,7 +223,8 @@ def _still_holds(model: StoredModel, attempt: Attempt, server: Server) -> Genera
         return False
     spare = (slot for slot in server.table.free_slots() if not slot.cache.is_empty and not slot.cache.is_live)
     used = sorted(spare, key=lambda slot: slot.cache.held_tokens)
-    for room in (None, *used * server.caps.may_mix_slots):  # a restore purges no idle slot from a full pool
+    # If the restore is refused, try a used slot, since a restore purges no idle slot from a full pool.
+    for room in (None, *used * server.caps.may_mix_slots):
         yield ask_for_reference(snapshot, server, room)
         if attempt.log[-1].failure is not Failure.REFUSED or not isinstance(attempt.log[-1].step.call, Restore):
             break
@@ -221,7 +233,7 @@ def _still_holds(model: StoredModel, attempt: Attempt, server: Server) -> Genera
     if not references.agree(reference, now, knows_settings=knows_settings):
         why = "the server's answers differ"
         server.log("info", "stored snapshots are not used", once=f"{server.id} {model.namespace}", why=why)
-        yield scrub(server, erase_first=True)  # so that the server neither reuses it nor copies it to its RAM cache
+        yield scrub(server, erase_first=True)  # so that the server neither reuses the wrong state nor caches it in RAM
         return False
     for each in (each for each in stored if not references.vouches_for(snapshot, each)):
         server.catalog.drop(each.name)

@@ -13,7 +13,7 @@ _MAX_DOUBTS = 4
 
 
 def is_exposed(attempt: Attempt, server: Server) -> bool:
-    """Another request's NaN could reach this one, even halfway through its reply."""
+    """True if another request's NaN could reach this attempt, even halfway through its reply."""
     return server.caps.may_mix_slots and (attempt.had_company or server.faults > 0)
 
 
@@ -22,20 +22,23 @@ def ran_beside_fault(attempt: Attempt, server: Server) -> bool:
 
 
 def is_suspicious(attempt: Attempt, server: Server) -> bool:
-    """Of a reply that has ended."""
+    """True if the attempt's reply, which has ended, looks like the result of NaN."""
     if (answer := attempt.answer) is None or not attempt.job.request.generates:
         return False
     return answer.ends_in_run or (answer.may_end_in_nan and not answer.ended_itself and is_exposed(attempt, server))
 
 
 def note_neighbours(attempt: Attempt, server: Server) -> None:
-    """A replay cannot show NaN that came from a neighbour. Only that neighbour's own reply can."""
+    """Records the requests beside this attempt that have not been judged for NaN yet.
+
+    A replay cannot show NaN that came from a neighbour. Only that neighbour's own reply can.
+    """
     others = (other for other in server.serving() if other is not attempt and (other.forwarded or other.has_prefilled))
     attempt.neighbours = [other for other in others if server.caps.may_mix_slots and not _is_judged(other)]
 
 
 def leave_doubt(attempt: Attempt, server: Server) -> None:
-    """A request that ends before it has shown sound logits leaves its prompt for its neighbours to check."""
+    """Hands the prompt of a request that ends without having shown finite logits to its neighbours, to check later."""
     entry, prompt = attempt.forwarded, attempt.job.prompt
     has_computed = attempt.has_prefilled or (entry is not None and entry.failure is not Failure.REFUSED)
     is_sound = (entry is not None and entry.was_varied) or attempt.passed_check
@@ -54,7 +57,10 @@ def _pass_on_a_failure(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _accept_a_plain_reply(attempt: Attempt, server: Server) -> Decision | None:
-    """A reply that has not begun can still get the header that names its slot."""
+    """Ends the job if its reply does not look like NaN.
+
+    If the client has none of the reply yet, it first waits briefly for a poll, so that a header can name the slot.
+    """
     if is_suspicious(attempt, server):
         return None
     answer, until = attempt.answer, (attempt.job.spans[-1].end or 0) + _SLOT_HEADER_WAIT_S
@@ -68,7 +74,10 @@ def _wait_until_stopped(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _believe_a_fault(attempt: Attempt, server: Server) -> Decision | None:
-    """After a neighbour's fault no replay is needed, and after the cleaning it would find nothing."""
+    """Returns `NON_FINITE` if the last check found NaN, or if the reply is taken to be hit by a neighbour's NaN.
+
+    After a neighbour's fault no replay is needed, and after the cleaning a replay would find nothing.
+    """
     subject = attempt.job.subject or attempt
     # A server that clears idle slots keeps NaN in its RAM cache, and may have taken this reply's state away already.
     is_beyond_replay = bool(server.faults and server.caps.clears_idle_slots and subject.had_company)
@@ -82,10 +91,10 @@ def _replay(attempt: Attempt, server: Server) -> Decision | None:
     if attempt.find(Purpose.REPLAY) or attempt.slot is None or attempt.job.request.width != 1:
         return None
     if attempt.job.subject is not None and attempt.log:
-        return Verdict.FAILED  # its slot could not be emptied
+        return Verdict.FAILED  # the slot for the replay could not be emptied
     if attempt.job.subject is None:
         return [Step(Purpose.REPLAY, CheckLogits())]
-    # The logits were finite until the run began, so another slot is spared all but the tokens just before that.
+    # The logits were finite until the run began, so a replay in another slot needs only the tokens near there.
     call = CheckLogits(run=attempt.job.run if attempt.job.run > 1 else None)
     return [*scrub(server), Step(Purpose.REPLAY, call)]
 
@@ -120,7 +129,7 @@ AFTER_REPLY: tuple[Rule, ...] = (
     *_JUDGING,
     _ask_again_if_stopped,
 )
-# One that goes on is replayed in another, since stopping an honest one would change the answer.
+# A reply that goes on is replayed in another slot, since stopping a sound reply would change the answer.
 DURING_REPLY: tuple[Rule, ...] = (wait_for_poll, *_JUDGING)
 
 

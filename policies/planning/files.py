@@ -71,7 +71,8 @@ def _keep(call: Save, saved: Transferred, kind: Kind, attempt: Attempt, server: 
     server.caps.observe_snapshot(snapshot := replace(snapshot, extra_bytes=saved.extra_bytes))
     if saved.is_seen != call.is_indexed or not server.catalog.commit(snapshot):
         return Failed(Failure.BAD_FILE, "the file was cut short, or is above --slot-dir-size or the disk's room")
-    if rate := server.costs.seconds_per_prompt_token:  # a run that starts from snapshots may never time a long prefill
+    # The prefill speed is stored, since a run that starts from snapshots may never time a long prefill.
+    if rate := server.costs.seconds_per_prompt_token:
         server.catalog.keep_model(replace(server.catalog.models[snapshot.namespace], seconds_per_prompt_token=rate))
     return saved
 
@@ -99,7 +100,8 @@ def _observe_restore(call: Restore, entry: Entry, attempt: Attempt, server: Serv
         cache.window_floor = snapshot.held_tokens
     server.replace(slot, cache)
     if job.conversation is not None:
-        is_unclaimed = snapshot.kind is Kind.CONVERSATION and snapshot.conversation_id is None  # of an earlier run
+        # A conversation's file without an owner was saved by an earlier run.
+        is_unclaimed = snapshot.kind is Kind.CONVERSATION and snapshot.conversation_id is None
         owner = job.conversation.id if is_unclaimed else snapshot.conversation_id
         kind = snapshot.kind if owner == job.conversation.id or snapshot.kind is Kind.SPARE else Kind.SHARED
         server.catalog.update(snapshot, used_at=server.now, conversation_id=owner, kind=kind)
@@ -114,7 +116,11 @@ def _observe_failed_restore(call: Restore, attempt: Attempt, server: Server) -> 
 
 
 def _seconds(action: str, result: Transferred, server: Server) -> float:
-    """A transfer's time. Beside other work, the wall clock would also count the batch that it waited for."""
+    """Returns a transfer's time, and adds it to the metrics.
+
+    Beside other work it uses the server's clock, since the wall clock would also count the batch that the transfer
+    waited for.
+    """
     attempts = list(server.table.claims)
     seconds = result.wall_seconds if len(attempts) == 1 and not attempts[0].had_company else result.seconds
     server.tally("transfer_time", action, amount=seconds)

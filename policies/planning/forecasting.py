@@ -21,11 +21,13 @@ Exchange = tuple[Job, Answered]
 # A source is asked after each reply, and with None once the server is ready. It yields the likeliest forecast first.
 Source = Callable[[Exchange | None, Server], Iterator[Forecast]]
 _Turn = tuple[Job, Answered, list[Json]]
-_NEAR = 0.5  # of the size at which a client compacts; the rest must have enough pauses to prefill it all again
+# Work on a summary starts at this share of the size at which a client compacts. The turns that remain must have enough
+# pauses to prefill the whole history again.
+_NEAR = 0.5
 
 
 def next_turn(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """The history with the reply as its client will send it back, up to the next message."""
+    """Forecasts the next turn: the history with the reply as its client will send it back, up to the next message."""
     if (turn := _ordinary(exchange)) is not None and (reply := _whole_reply(turn[1])) is not None:
         job, answer, messages = turn
         base = job.prompt
@@ -36,7 +38,7 @@ def next_turn(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
 
 
 def steering(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """After a person has stopped a reply: what their client keeps of it, up to their next words."""
+    """Forecasts the turn after a user has stopped a reply: what their client keeps of it, up to their next words."""
     if (turn := _ordinary(exchange)) is None or not (shape := turn[0].request.hints.stopped_reply):
         return
     job, answer, messages = turn
@@ -47,7 +49,7 @@ def steering(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
 
 
 def after_summary(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """Once a summary has been written: the history that its client makes of it."""
+    """Forecasts the history that a client makes of a summary, once that summary has been written."""
     if exchange is None or not (request := exchange[0].request).hints.is_summary or not request.hints.compaction:
         return
     last = server.habits.summed_up_by(request)
@@ -59,7 +61,7 @@ def after_summary(exchange: Exchange | None, server: Server) -> Iterator[Forecas
 
 
 def before_summary(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """The request for a summary, as the history nears its client's limit, and the system prompt that follows one."""
+    """Forecasts the request for a summary as the history nears its client's limit, and the prompt's start after one."""
     if (turn := _ordinary(exchange)) is None or (shape := turn[0].request.hints.compaction) is None:
         return
     job, history = turn[0], _settled_history(turn, server)
@@ -67,15 +69,16 @@ def before_summary(exchange: Exchange | None, server: Server) -> Iterator[Foreca
     is_near = job.size_tokens >= _NEAR * shape.at_share * server.info.context_tokens
     if is_near and shape.drops_tools:
         yield _aside("summary", Guess(source, [*history, UNKNOWN], has_tools=False), job)
-    elif is_near and shape.flat and earlier and earlier.messages:  # only such a request tells its system prompt
+    elif is_near and shape.flat and earlier and earlier.messages:
+        # Only an earlier request for a summary shows the system prompt of such a request.
         quoted = UNKNOWN | {"content": compaction.flat_text(shape, history) + MARK}
         yield _aside("summary", Guess(earlier.source, [*earlier.messages[:-1], quoted]), job)
-    if turn[1].tool_arguments is None:  # it is in no hurry, and a person's pauses are longer than a tool's
+    if turn[1].tool_arguments is None:  # this prompt is not urgent, and a user's pauses are longer than a tool's
         yield _aside("after summary", Guess(source, compaction.after_summary(shape, history, ())), job)
 
 
 def other_mode(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """For a person who switches modes: the history under the other mode's system prompt and tools."""
+    """Forecasts the history under the other mode's system prompt and tools, for a user who switches modes."""
     if (turn := _ordinary(exchange)) is None or turn[1].tool_arguments is not None:
         return
     if (other := server.habits.other_mode(turn[0].request, server.now)) is not None and other.messages:
@@ -85,7 +88,10 @@ def other_mode(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
 
 
 def _ordinary(exchange: Exchange | None) -> _Turn | None:
-    """Adds its messages to an exchange, if that is of one chat that can be rendered and whose history goes on."""
+    """Returns the job, answer and messages of an ordinary turn, or None for any other exchange.
+
+    An ordinary turn is a single chat that can be rendered, and whose history will go on.
+    """
     if exchange is None or (job := exchange[0]).prompt is None or job.prompt.source is None or job.request.width != 1:
         return None
     messages = job.request.messages
@@ -94,12 +100,15 @@ def _ordinary(exchange: Exchange | None) -> _Turn | None:
 
 
 def _whole_reply(answer: Answered) -> Json | None:
-    """None for a reply that the next request may go on with."""
+    """Returns the reply's message if the reply ended by itself; None if the next request may continue the reply."""
     return answer.message if answer.ended_itself else None
 
 
 def _settled_history(turn: _Turn, server: Server) -> list[Json]:
-    """The history as it will stand before any later user message. A tool call is left out until its result has come."""
+    """Returns the history as it will stand before any later user message.
+
+    A reply that calls a tool is left out until its result has come.
+    """
     job, answer, messages = turn
     reply = _whole_reply(answer) if answer.tool_arguments is None else None
     return next_history(server.habits.echo(job.request), messages, reply)
@@ -110,7 +119,7 @@ def _aside(name: str, guess: Guess, job: Job) -> Forecast:
 
 
 def last_snapshots(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """After a start: the conversation that was saved last, and the shared prefix that was used last.
+    """Forecasts, after a start, the conversation that was saved last and the shared prefix that was used last.
 
     A snapshot that is not known to be this server's is never restored. Its tokens are prefilled instead.
     """
@@ -120,7 +129,8 @@ def last_snapshots(exchange: Exchange | None, server: Server) -> Iterator[Foreca
         if (snapshot := _last_used(stored)) is None:
             continue
         is_restored = own and not drafts.are_worse(server.costs.drafts) and not server.caps.shares_window_cells
-        known = snapshot.tokens if is_restored else leading_text(snapshot.tokens)  # no picture's data is stored
+        # A prefill must stop before the first picture, since no picture's data is stored.
+        known = snapshot.tokens if is_restored else leading_text(snapshot.tokens)
         if known and not any(slot.cache.tokens[: len(known)] == known for slot in server.table.slots):
             size, tokens = len(known), known + pack([FILLER]) * CHECKPOINT_DISTANCE
             prompt = Prompt(raw_fingerprint(""), None, tokens, CutPoints(0, 0, 0, size, size, size))
@@ -128,14 +138,17 @@ def last_snapshots(exchange: Exchange | None, server: Server) -> Iterator[Foreca
 
 
 def is_expected_first(snapshot: Snapshot, server: Server) -> bool:
-    """True if work ahead would restore just this snapshot after a start."""
+    """True if this snapshot is exactly the first that work ahead would restore after a start."""
     first = next(last_snapshots(None, server), None)
     is_wanted = not server.caps.is_guarded and not drafts.are_worse(server.costs.drafts)
     return is_wanted and first is not None and (first.prompt.tokens or pack())[:-CHECKPOINT_DISTANCE] == snapshot.tokens
 
 
 def _last_used(stored: list[Snapshot]) -> Snapshot | None:
-    """The longest that begins with the one used last, since a stop saves a conversation's shortest file last."""
+    """Returns the longest snapshot that begins with the snapshot used last.
+
+    The one used last may be short, since a shutdown saves a conversation's shortest file last.
+    """
     latest = max(stored, key=lambda s: s.used_at, default=None)
     longer = (
         s for s in stored if latest and s.scope == latest.scope and s.tokens[: len(latest.tokens)] == latest.tokens
@@ -149,6 +162,6 @@ SOURCES: tuple[Source, ...] = (next_turn, steering, after_summary, other_mode, b
 def forecasts_after(exchange: Exchange | None, server: Server) -> list[Forecast]:
     forecasts: list[Forecast] = []
     for source in SOURCES:
-        with contextlib.suppress(TypeError, LookupError, AttributeError):  # from messages of an unusual shape
+        with contextlib.suppress(TypeError, LookupError, AttributeError):  # raised by messages of an unusual shape
             forecasts += source(exchange, server)
     return forecasts

@@ -23,15 +23,15 @@ from policies.views import Activity, Move, Party, Role, Verdict
 
 # What the proxy's own calls may add to the wait of a lone request, beyond what they gain it.
 _ALLOWED_S, _ALLOWED_SHARE = 0.03, 0.012
-_FEW_TOKENS = 2 * MIN_GAIN_TOKENS  # a reply's end, a header, or the distance to a checkpoint
-_SPARE_CHECKPOINTS = 8  # left for the next requests, since a slot that is nearly full drops most of its others
-_CHECKPOINTS_A_TURN = 5  # at most, with those of the guess that follows it
-_TURNS = 4  # that a conversation is taken to stay, while the idle cells below its own slow it down
+_FEW_TOKENS = 2 * MIN_GAIN_TOKENS  # about the length of a reply's end, a header, or the distance to a checkpoint
+_SPARE_CHECKPOINTS = 8  # kept free for the next requests, since a slot nearly full of checkpoints drops most of them
+_CHECKPOINTS_A_TURN = 5  # the most that one turn adds, with those of the guess that follows it
+_TURNS = 4  # the turns that a conversation is taken to stay, while the idle cells below its own slow it down
 _TOOL_S = 30  # an agent whose tool has run for longer is no longer about to return
 
 
 def decide(rules: Sequence[Rule], attempt: Attempt, server: Server) -> Decision:
-    """The decision of the first rule that applies and passes the gate. A job without one is done."""
+    """Returns the decision of the first rule that applies and passes the gate, or `DONE` if there is none."""
     for rule in rules:
         decision = rule(attempt, server)
         if decision and (not isinstance(decision, list) or allows(decision, attempt, server)):
@@ -51,20 +51,24 @@ def allows(plan: Plan, attempt: Attempt, server: Server) -> bool:
 
 
 def is_open(move: Move, job: Job, server: Server) -> bool:
-    """False while the ledger has the move stepped back. A guard's steps and the saves at a stop always go on."""
-    is_needed = server.is_parting or (server.caps.is_guarded and move not in (Move.BET, Move.PACE))
+    """True unless the ledger has stepped the move back for the job's client.
+
+    At shutdown every move is open. On a guarded server, every move but work ahead and pacing is always open.
+    """
+    is_needed = server.is_shutting_down or (server.caps.is_guarded and move not in (Move.BET, Move.PACE))
     return is_needed or not server.has_stepped_back(move, job.party)
 
 
 def allowance_seconds(tokens: int, server: Server) -> float:
-    """The delay that is too small to count, for a request that prefills so many tokens."""
+    """Returns the delay that is too small to count, for a request that prefills so many tokens."""
     return _ALLOWED_S + _ALLOWED_SHARE * server.costs.prefill_seconds(tokens)
 
 
 def spare_seconds(job: Job, reused: int, server: Server) -> float:
-    """How much longer the proxy may keep a request waiting that gets so many tokens from a cache.
+    """Returns how much longer the proxy may keep a request waiting, if it gets `reused` tokens from a cache.
 
-    With several clients only their total counts, and under a guard the server alone would answer wrongly.
+    There is no limit with several clients, where only their total counts, nor under a guard, where the server alone
+    would answer wrongly.
     """
     turn = job.bill.turn
     if turn is None or turn.start is None or server.has_company(job) or server.caps.is_guarded:
@@ -76,17 +80,24 @@ def spare_seconds(job: Job, reused: int, server: Server) -> float:
 
 
 def call_seconds(server: Server) -> float:
-    """What one more call adds to a prefill. A server that keeps checkpoints gives it up to two more batches."""
+    """Returns the time that one more call adds to a prefill.
+
+    A server that keeps checkpoints gives such a call up to two more batches.
+    """
     costs = server.costs
     # Before a long prefill has been timed, a slow machine looks like one with costly calls.
     is_doubtful = costs.seconds_per_prompt_token is None and costs.call_seconds < 2 * GUESS_S
-    # With full attention a later file holds any prefix too, so only other models get the benefit of that doubt.
+    # With full attention a later file holds any prefix too, so only for other models is a doubtful cost taken as 0.
     is_free = is_doubtful and not server.caps.memory.restores_in_part
     return 0.0 if is_free else costs.call_seconds * (1 + server.caps.memory.checkpoints_near_end)
 
 
 def may_pin(job: Job, slot: Slot, server: Server) -> bool:
-    """True if the slot is idle, and holds nothing that the server alone would keep, but for a finished agent."""
+    """True if the job may be pinned to the slot, which must be idle.
+
+    Outside its own slot, a lone request on an unguarded server may overwrite nothing that the server alone would keep,
+    except a finished conversation that goes to the RAM cache.
+    """
     if not slot.is_free or not is_open(Move.PIN, job, server):
         return False
     is_own = slot.cache.conversation is job.conversation and job.extends
@@ -106,21 +117,21 @@ def may_keep_idle(slot: Slot, job: Job, prefills: int, server: Server) -> bool:
     if not (caps.shares_pool and caps.can_save and cache.held_tokens) or job.conversation is None:
         return True
     if not caps.would_cache_idle_slots and (server.baseline.has_in_a_slot(cache) or not cache.is_known):
-        return True  # the server alone keeps it too
+        return True  # the server alone keeps this slot too
     is_storable = cache not in server.model.would_drop(cache)
     if is_storable and not caps.has_ram_tier and caps.memory is not memory.NO_CHECKPOINTS:
-        return True  # the proxy cannot move it to the RAM cache, as the server would
+        return True  # the proxy cannot move the state to the RAM cache, as the server would
     if caps.may_shift and caps.would_cache_idle_slots:
-        return False  # the server would shift tokens that it has cleared when it runs alone
+        return False  # the server alone clears this slot, so `--cache-reuse` must not get to shift its tokens
     owner, has_company = cache.conversation, server.has_company(job)
     is_at_work = owner and (owner.is_running or owner.awaits_tool_result) and owner.id != job.conversation.parent_id
     if not is_open(Move.KEEP, job, server) or (has_company and is_at_work and server.now < slot.used_at + _TOOL_S):
         return is_open(Move.KEEP, job, server)
     swap_s = costs.swap_seconds(cache.held_tokens, server.now) * is_storable
-    if not has_company:  # only a title is over so soon that the swap which it spares can outweigh the idle cells
+    if not has_company:  # only a title is so short that the swap which it spares can outweigh the idle cells
         may_pay = cache.is_live and (job.is_minor or not caps.would_cache_idle_slots)
         return may_pay and _idle_cost_seconds(cache, job, prefills, server) <= swap_s
-    if not is_storable or caps.has_draft_state:  # the RAM cache may lose it
+    if not is_storable or caps.has_draft_state:  # the RAM cache may lose the state
         return _idle_cost_seconds(cache, job, prefills, server) <= swap_s + costs.prefill_seconds(cache.held_tokens)
     # Attention runs up to the last cell in use, so even a small state can cost as much as all that lay below it.
     is_left_over = not cache.is_live and all(other is job for other in server.requests())
@@ -128,7 +139,7 @@ def may_keep_idle(slot: Slot, job: Job, prefills: int, server: Server) -> bool:
 
 
 def _idle_cost_seconds(cache: SlotCache, job: Job, prefills: int, server: Server) -> float:
-    """What a state's cells in a shared pool add to a request and to its next turns, beyond the allowance."""
+    """Returns the time that a state's idle cells add to a request and its next turns, less the allowance."""
     turn_s = server.costs.attention_seconds(cache.held_tokens, prefills, job.expected_reply_tokens(server.costs))
     return turn_s * (1 if job.is_minor else _TURNS) - allowance_seconds(prefills, server)
 
@@ -140,7 +151,7 @@ def is_spare(cache: SlotCache, server: Server) -> bool:
 
 
 def may_park(cache: SlotCache, party: Party, server: Server) -> bool:
-    """True if a live conversation is known to come back whole from the RAM cache, once a bet has had its slot."""
+    """True if a live conversation is known to come back whole from the RAM cache, after a bet has used its slot."""
     caps = server.caps
     # The turn at which a slot thins out its checkpoints is not known for sure, so it is taken to have kept them all.
     made = _CHECKPOINTS_A_TURN * (cache.conversation.turns if cache.conversation else 0) * caps.memory.has_checkpoints
@@ -149,22 +160,25 @@ def may_park(cache: SlotCache, party: Party, server: Server) -> bool:
     most = replace(cache, held_tokens=cache.held_tokens * (1 + caps.has_draft_state * (1 + count)))
     most.checkpoints = (0,) * count
     is_known = server.info.settings is not None and cache.is_known and caps.sleeps_after_s == math.inf
-    # An entry has only the last window, so it cannot go back into a reply as the slot could.
+    # A RAM cache entry has only the last window, so it cannot go back into a reply as the slot could.
     is_whole = not caps.window_tokens or cache.ending is Ending.EXACT
-    # The call that brings it back starts from a checkpoint, and adds up to two.
+    # The call that brings the state back starts from a checkpoint, and adds up to two more.
     has_room = caps.memory.has_checkpoints and len(cache.checkpoints) + 4 <= caps.max_checkpoints
     is_whole &= caps.memory.rolls_back_anywhere or has_room
     return is_known and is_whole and server.fits_ram(most) and not server.has_stepped_back(Move.PIN, party)
 
 
 def hold_until(job: Job, deadline: float, server: Server) -> float:
-    """Until when a request may be held back. That needs another request that gains by it, and a deadline."""
+    """Returns the deadline if the request may be held back until then, or else minus infinity.
+
+    A hold needs another request that gains by it, and a finite deadline.
+    """
     is_allowed = not job.bill.came_alone or any(other is not job for other in server.requests())
     return deadline if is_allowed and math.isfinite(deadline) and is_open(Move.HOLD, job, server) else -math.inf
 
 
 def _may_extend(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True for a prefix of the request that discards nothing, whose checkpoints fit, and whose call can be afforded."""
+    """True if the step prefills a prefix of the request that discards nothing, and its checkpoints and its time fit."""
     job, call, caps = attempt.job, step.call, server.caps
     assert isinstance(call, Prefill)
     if call.tokens is not job.tokens or call.end >= len(call.tokens):
@@ -176,7 +190,8 @@ def _may_extend(step: Step, attempt: Attempt, server: Server) -> bool:
     cache = _cache_for(attempt, server)
     start = server.model.start(server.query(job), cache)
     most = server.most_shared(job, cache, is_pinned=attempt.slot is not None and not caps.picks_slots)
-    # Builds that space their checkpoints abort on a prompt that ends at one, so there it must pass all that is held.
+    # Builds that space their checkpoints abort on a prompt that ends at one, so there the call must end beyond all that
+    # the slot holds.
     is_beyond = call.end > most or (call.end + CHECKPOINT_DISTANCE >= most and not caps.memory.spacing)
     if not is_beyond or (call.end <= start.reused and not caps.memory.rolls_back_anywhere):
         return False
@@ -185,13 +200,18 @@ def _may_extend(step: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _may_bet(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if a guess puts nothing at risk but the tokens after the last user message of a reply that ended itself."""
+    """True if a step of work ahead is allowed.
+
+    It may put nothing at risk but the tokens after the last user message, and only after a reply that the client will
+    not continue.
+    """
     job, forecast, call, model = attempt.job, attempt.job.forecast, step.call, server.model
     assert forecast is not None and job.tokens is not None and job.cut_points is not None and isinstance(call, Prefill)
     start, base = server.start(job, attempt.cache), forecast.base
     if forecast.aside:
         return not model.start(Query(call.tokens, call.end), attempt.cache).swaps and not attempt.cache.is_live
-    if forecast.parked_from is not None:  # its conversation must come back, whatever that does to its checkpoints
+    # The parked conversation must come back, whatever that does to its checkpoints.
+    if forecast.parked_from is not None:
         return True
     is_own = job.conversation is not None and attempt.cache.conversation is job.conversation
     follows_summary = forecast.conversation is not None and base is None
@@ -207,48 +227,60 @@ def _may_bet(step: Step, attempt: Attempt, server: Server) -> bool:
     is_users_turn = job.conversation is None or not job.conversation.awaits_tool_result
     users = (*call.checkpoints_at, *[job.cut_points.last_message] * is_users_turn)
     expected = Query(job.tokens, len(job.tokens) + MIN_GAIN_TOKENS, users)
-    is_new_state = forecast.starts_afresh or base is None  # which has no checkpoints to lose
+    is_new_state = forecast.starts_afresh or base is None  # a new state has no checkpoints to lose
     return is_new_state or _checkpoints_fit(call, expected, start, server)
 
 
 def _survives_a_bet(cache: SlotCache, start: Start, server: Server) -> bool:
-    """True if another conversation's state goes to the RAM cache, is worthless, or is no more than a title's."""
+    """True if a bet may overwrite another conversation's state.
+
+    The state must not be live, and must go to the RAM cache, be worthless, or be no larger than a title's.
+    """
     is_swapped = start.swaps and cache not in server.model.would_drop(cache)
     return not cache.is_live and (is_swapped or server.is_worthless(cache) or cache.held_tokens <= server.info.ubatch)
 
 
 def _may_rewind(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if it goes back to a known checkpoint, and by a few tokens only, unless the slot is being given up."""
+    """True if a rewind goes to a known checkpoint, and by a few tokens only, unless the slot is being given up."""
     cache, call, saving = server.start(attempt.job, attempt.cache).source, step.call, attempt.job.saving
     assert isinstance(call, Prefill)
-    # Builds that space their checkpoints abort if the belief is one token off.
+    # Builds that space their checkpoints abort if the believed checkpoint is one token off.
     is_known = server.model.reusable(cache, call.end, call.end) + 1 >= call.end and not server.caps.memory.spacing
     return is_known and call.end > saving.floor_tokens and _is_harmless(call, cache, saving, server)
 
 
 def _may_save(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if the state is exact, and a request that waits for the save can afford it."""
+    """True if a save is allowed: the state is not approximate, and a request that waits can afford the time."""
     seconds = server.costs.save.seconds(step.tokens, server.now)
     return not attempt.cache.is_approximate and seconds <= spare_seconds(attempt.job, attempt.reused, server)
 
 
 def _may_restore(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if the server cannot reuse as much as the file holds, or placement has ruled that out."""
+    """True if a restore is allowed, because the server cannot reuse as much as the file holds.
+
+    It is also allowed under a guard, after the server has reused too little, and over an unknown state that placement
+    has chosen to overwrite.
+    """
     cache = attempt.cache
     if server.caps.is_guarded or attempt.job.has_found_too_little:
         return True
     is_anothers = not cache.is_known and cache.conversation is not attempt.job.conversation
-    # To ask costs everybody a batch if it fails, so with several clients a little more than the file is not worth that.
+    # Asking the slot first costs everybody a batch if it fails. So with several clients the file is restored even if
+    # the server may hold a little more.
     doubted = BATCH_TOKENS // 2 * server.has_company(attempt.job)
     return is_anothers or server.most_shared(attempt.job, cache) < step.tokens + doubted
 
 
 def _may_erase(_: Step, attempt: Attempt, server: Server) -> bool:
-    """True if the state is worthless or in a file, or if it has to go and the RAM cache is no place for it."""
+    """True if the slot's state may be erased.
+
+    It must be worthless or in a file, unless the job is meant to clear the slot or the proxy is shutting down. Work on
+    a second prompt may erase only a spare state.
+    """
     cache, forecast = attempt.cache, attempt.job.forecast
     if forecast is not None and forecast.aside:
         return is_spare(cache, server)
-    return attempt.job.saving.erases or server.is_parting or server.is_worthless(cache) or server.is_saved(cache)
+    return attempt.job.saving.erases or server.is_shutting_down or server.is_worthless(cache) or server.is_saved(cache)
 
 
 def _may_swap(_: Step, attempt: Attempt, server: Server) -> bool:
@@ -257,7 +289,10 @@ def _may_swap(_: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _may_refer(step: Step, attempt: Attempt, server: Server) -> bool:
-    """Beside a draft, the checkpoint that a reference leaves is too large for a slot that stays in use."""
+    """True if computing a reference's token does no harm to the slot.
+
+    Beside a draft model, the checkpoint that this leaves is too large for a slot that stays in use.
+    """
     assert isinstance(step.call, Prefill)
     job, caps = attempt.job, server.caps
     stays = job.goal is Goal.SERVE or not job.saving.gives_up
@@ -279,14 +314,14 @@ def _has_spare_checkpoints(checkpoints: Sequence[int], server: Server) -> bool:
 
 
 def _cache_for(attempt: Attempt, server: Server) -> SlotCache:
-    """The state of its slot, or of the one that the server will pick for it."""
+    """Returns the state of the attempt's slot, or of the slot that the server will pick for it."""
     if attempt.slot is not None:
         return attempt.cache
     return server.model.pick(server.query(attempt.job), server.table.free_slots() or server.table.slots).cache
 
 
 def _reused_after(call: Prefill, request: Query, start: Start, server: Server) -> tuple[int, tuple[int, ...]]:
-    """What a request could reuse once the call has run, and the checkpoints that it would find."""
+    """Returns how many tokens a request could reuse once the call has run, and the checkpoints that it would find."""
     own = Query(call.tokens, call.end, call.checkpoints_at)
     left = server.model.checkpoints_after(start.source.checkpoints, start.reused, own)
     shared = min(call.end, common_prefix(call.tokens, request.tokens))
@@ -294,7 +329,7 @@ def _reused_after(call: Prefill, request: Query, start: Start, server: Server) -
 
 
 def _checkpoints_fit(call: Prefill, request: Query, start: Start, server: Server) -> bool:
-    """True if the checkpoints that a call adds to the request's push out no other, and no entry of the RAM cache."""
+    """True if the checkpoints that a call adds push out no other checkpoint, and no entry of the RAM cache."""
     model, before = server.model, start.source.checkpoints
     resumed, first = _reused_after(call, request, start, server)
     without = model.checkpoints_after(before, start.reused, request)
@@ -311,15 +346,17 @@ def _checkpoints_fit(call: Prefill, request: Query, start: Start, server: Server
 
 
 def _is_stored_alike(tokens: int, fewer: int, more: int, server: Server, *, is_lasting: bool = False) -> bool:
-    """True if a state takes no other's place in the RAM cache, and keeps its own, with `more` checkpoints."""
+    """True if a state with `more` checkpoints in place of `fewer` still fits the RAM cache and evicts no more."""
     lean, full = (SlotCache(ending=Ending.REPLY, held_tokens=tokens, checkpoints=(0,) * n) for n in (fewer, more))
     if more <= fewer or lean in (dropped := server.model.would_drop(lean)):
         return True
     has_room = len(after := server.model.would_drop(full)) <= len(dropped) and full not in after
-    return has_room and not (is_lasting and server.caps.has_draft_state)  # a draft's share of each is not known
+    # A draft model's share of each checkpoint is not known.
+    return has_room and not (is_lasting and server.caps.has_draft_state)
 
 
-# The closed list. Forwarding is no move, and a step that guards an answer is never refused.
+# The move and the precondition for each kind of step. Forwarding is no move, and a step that guards an answer is never
+# refused.
 _MOVES: dict[Purpose, tuple[Move, Callable[[Step, Attempt, Server], bool]]] = {
     Purpose.PREFILL: (Move.EXTEND, _may_extend),
     Purpose.CHUNK: (Move.PACE, _may_extend),

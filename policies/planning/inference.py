@@ -30,7 +30,10 @@ def judge_restore(attempt: Attempt, reused: int, server: Server) -> None:
 
 
 def observe_swap(entry: Entry, attempt: Attempt, server: Server) -> None:
-    """Times a swap by the wait before its call started. Beside other work, that wait may also be for a batch."""
+    """Records a swap's time, measured as the wait before its call started.
+
+    Beside other work that wait may also be for a batch, so an estimate of that is taken off.
+    """
     tokens, seconds = entry.start.moved_tokens if entry.start else 0, (entry.launched_at or entry.at) - entry.at
     doubt_s = attempt.had_company * (1 + 2 * server.costs.prefill_seconds(BATCH_TOKENS))
     if isinstance(entry.result, Answered) and not attempt.job.request.is_stream:
@@ -67,17 +70,24 @@ def observe_answer(answer: Answered, attempt: Attempt, server: Server) -> None:
 
 
 def observe_drafts(answer: Answered, cache: SlotCache, server: Server) -> None:
-    """Counts a reply's accepted drafts. They are stored, since after a restart every state may come from a file."""
+    """Counts a reply's accepted drafts.
+
+    The counts are stored, since after a restart every state may come from a file.
+    """
     model, costs = server.catalog.models.get(server.caps.namespace or ""), server.costs
     if model is not None and server.caps.has_draft_state and answer.accepted_tokens is not None:
-        tokens = max(0, answer.reply_tokens - 1)  # the first comes from the prefill
+        tokens = max(0, answer.reply_tokens - 1)  # the first token comes from the prefill
         reply = Acceptance(tokens, min(tokens, answer.accepted_tokens))
         costs.drafts = drafts.counted(costs.drafts, reply, is_restored=cache.is_restored)
         server.catalog.keep_model(replace(model, drafts=costs.drafts))
 
 
 def _observe_servers_choice(reused: int, attempt: Attempt, server: Server) -> None:
-    """Sees whether the conversation's slot was cleared. The server picks a kept slot, and the oldest either way."""
+    """Learns if the server clears idle slots, from whether it put a next turn into its conversation's slot.
+
+    The server picks that slot if it was kept. If that slot was the oldest, the server picks it either way, which proves
+    nothing.
+    """
     is_at_home = attempt.slot is attempt.own_slot
     if attempt.slot and (not attempt.own_slot_was_oldest if is_at_home else reused * 5 > attempt.job.size_tokens):
         server.caps.observe_idle_slot(was_cleared=not is_at_home)

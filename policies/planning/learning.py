@@ -16,7 +16,10 @@ from policies.views import Reason
 
 
 def observe_sent(entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> None:
-    """Follows the server as it gives a prompt its slot, which it does at once, and may swap that slot for."""
+    """Updates the model for a prompt that was sent to this slot.
+
+    The server assigns the slot at once, and may swap it.
+    """
     job, call = attempt.job, entry.step.call
     if not isinstance(call, Prefill | Forward) or not job.request.generates:
         return
@@ -30,7 +33,7 @@ def observe_sent(entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> 
 
 
 def observe(entry: Entry, attempt: Attempt, server: Server) -> None:
-    """Takes in a call's result. Call it once it is known in which slot the call ran, if in any."""
+    """Updates the model with a call's result. Call it once it is known in which slot the call ran, if in any."""
     call, slot = entry.step.call, attempt.slot
     inference.observe_swap(entry, attempt, server)
     if isinstance(call, Forward):
@@ -46,13 +49,16 @@ def observe(entry: Entry, attempt: Attempt, server: Server) -> None:
             _count_eviction(slot.cache, entry, server)
         server.replace(slot, SlotCache())
     elif entry.step.purpose is not Purpose.REPLAY or attempt.job.subject or server.caps.is_guarded:
-        server.forget(slot, attempt.job.size_tokens)  # only a replay of its own reply leaves a slot as it was
+        server.forget(slot, attempt.job.size_tokens)  # only a replay of the job's own reply leaves a slot as it was
     if entry.result == Checked(is_finite=True) and entry.step.purpose is Purpose.REPLAY:
         server.tally("non_finite", "finite")
 
 
 def observe_launch(slot: Slot | None, entry: Entry, server: Server) -> None:
-    """Notes that a call has started in this slot. The news can come late, so only slots idle before it count."""
+    """Records that a call has started in this slot, and clears the other idle slots in the model if the server does.
+
+    The news can come late, so only the slots that were idle before the call was sent count.
+    """
     for other in server.table.free_slots() if server.caps.clears_idle_slots is not False else ():
         if other is not slot and other.cache.held_tokens and other.used_at <= entry.at:
             other.cache.idle_during_launch = True
@@ -62,7 +68,7 @@ def observe_launch(slot: Slot | None, entry: Entry, server: Server) -> None:
 
 
 def observe_assignment(attempt: Attempt, server: Server) -> None:
-    """Notes where a poll has shown that a call without a pin landed."""
+    """Updates the model once a poll has shown in which slot a call without a pin landed."""
     entry, slot, caps = attempt.log[-1], attempt.slot, server.caps
     if slot is None or entry.failure is Failure.REFUSED:
         return
@@ -75,7 +81,7 @@ def observe_assignment(attempt: Attempt, server: Server) -> None:
 
 
 def observe_end(attempt: Attempt, slot: Slot, server: Server) -> None:
-    """Notes that a save has been tried, also if it failed, since it would otherwise be tried for ever."""
+    """Marks the slot's save as tried, even if it failed, since it would otherwise be tried for ever."""
     if attempt.job.goal is Goal.PERSIST and not slot.cache.is_empty:
         slot.cache.save_tried = max(slot.cache.save_tried, attempt.job.saving.depth)
 
@@ -110,9 +116,10 @@ def _observe_prefill(call: Prefill, entry: Entry, attempt: Attempt, slot: Slot, 
         if job.forecast is not None:
             job.forecast.end, job.forecast.parked_from, cache.save_tried = call.end, None, Depth.NONE
     elif entry.failure in (Failure.CANCELLED, Failure.TOO_LITTLE_REUSE) and entry.is_trusted and entry.slot is slot:
-        is_as_expected = entry.failure is Failure.CANCELLED  # then a retry goes on from where it stopped
+        # After a cancel, a retry goes on from where the prefill stopped.
+        is_as_expected = entry.failure is Failure.CANCELLED
         server.model.compute(cache, query, entry.position * is_as_expected, Ending.CUT_SHORT)
-        cache.held_tokens = call.end if is_as_expected else 1  # until a poll tells
+        cache.held_tokens = call.end if is_as_expected else 1  # a guess, until a poll reports the size
         cache.scope, cache.prompt = job.scope, job.prompt if job.forecast else None
     else:
         server.forget(slot, call.end)
@@ -158,15 +165,18 @@ def _observe_answer(answer: Answered, entry: Entry, attempt: Attempt, server: Se
 
 
 def _observe_reuse(entry: Entry, attempt: Attempt, reused: int, server: Server) -> None:
-    """Corrects the beliefs by a count that the server reported. A guessed count must never lift a restriction."""
+    """Corrects what is believed of the slot by the number of `reused` tokens that the server reported.
+
+    Never pass a guessed count, which could wrongly lift a restriction.
+    """
     cache = attempt.cache
     expected, prompt_tokens = entry.start.shared if entry.start else 0, cache.held_tokens - cache.reply_tokens
-    goes_on = reused + entry.prefilled_tokens > prompt_tokens  # unlike the same request again
+    goes_on = reused + entry.prefilled_tokens > prompt_tokens  # False if the same request was sent again
     if cache.prompt is not None and cache.reply_tokens > 1 and expected >= prompt_tokens and goes_on:
         cache.prompt.reply_returns = reused > prompt_tokens
     if (prompt := attempt.job.prompt) is not None and cache.prompt is not None and attempt.job.extends:
         prompt.reply_returns = cache.prompt.reply_returns
-    cache.is_approximate |= reused > expected and server.has_shifted  # the rest came from the RAM cache
+    cache.is_approximate |= reused > expected and server.has_shifted  # the extra tokens came from the RAM cache
     cache.restored_tokens = min(cache.restored_tokens, reused)
     if not reused:
         cache.is_approximate, cache.window_floor = False, 0

@@ -32,13 +32,16 @@ from policies.views import Verdict
 _QUIET_MIN_TOKENS = 128
 _QUIET_S = 1.0
 _QUIET_SAVES = 10  # a save cannot be cancelled, so it waits for a pause this many times as long
-_GROWTH = 3  # a crash loses under two thirds of a conversation, and its saves add up to 1.5 times its size
-_EXPOSED_GROWTH = 1.25  # where any other request ends it: a router unloads its model, or the RAM cache cannot take it
+# Save again once a conversation has grown by this factor. A crash then loses under two thirds of it, and its saves add
+# up to 1.5 times its size.
+_GROWTH = 3
+# The factor where any other request ends the state: a router unloads its model, or the RAM cache cannot take it.
+_EXPOSED_GROWTH = 1.25
 _REWIND_SLACK_TOKENS = 64
 
 
 def is_worth_saving(cache: SlotCache, depth: Depth, server: Server) -> bool:
-    """A first guess at whether a file of this state would pay, before its prompt is rendered."""
+    """True if a file of this state is likely to pay. This is a first guess, made before its prompt is rendered."""
     if cache.save_tried >= depth or cache.is_approximate or not server.caps.uses_snapshots or cache.prompt is None:
         return False
     can_be_cut = server.caps.memory is not memory.NO_CHECKPOINTS or cache.ending is Ending.EXACT
@@ -46,7 +49,10 @@ def is_worth_saving(cache: SlotCache, depth: Depth, server: Server) -> bool:
 
 
 def quiet_delay(cache: SlotCache, server: Server) -> float | None:
-    """How long the server must have been idle before this slot is saved; None if it has not grown enough."""
+    """Returns how long the server must be idle before this state is saved; None if no save is due.
+
+    A save is due once the state has grown enough since its last file.
+    """
     if not cache.is_live or cache.ending is Ending.CUT_SHORT or not is_worth_saving(cache, Depth.TAIL, server):
         return None
     saved = server.covered(cache.scope or Scope(), cache.known_tokens)
@@ -59,17 +65,20 @@ def quiet_delay(cache: SlotCache, server: Server) -> float | None:
 
 
 def long_pause(cache: SlotCache, server: Server) -> float:
-    """The length of a pause that is likely to last for another prefill of all of this state."""
+    """Returns how long a pause must have lasted to be likely to last for another prefill of this whole state."""
     return max(_QUIET_S, server.costs.prefill_seconds(cache.held_tokens) / 2)
 
 
 def cuts_to_keep(job: Job, server: Server) -> list[int]:
-    """Where a later prompt may part from this one, last first. An edit is worth a file only if that is quick."""
+    """Returns the positions worth a file, where a later prompt may part from this one, last first.
+
+    The position for an edit of the last user message is included only if its save is quick.
+    """
     cuts, forecast = job.cut_points, server.forecasts.of(job.conversation)
     assert cuts is not None and job.tokens is not None
     if server.caps.memory.restores_in_part:
         return [cuts.tail]
-    wanted = {cuts.tail, cuts.next_user_turn, (cuts.preamble + 1) * server.is_parting}
+    wanted = {cuts.tail, cuts.next_user_turn, (cuts.preamble + 1) * server.is_shutting_down}
     if server.costs.save.seconds(cuts.last_user, server.now) < GUESS_S and not server.caps.shares_window_cells:
         wanted.add(cuts.last_user + 1)
     if forecast and forecast.prompt is job.prompt and forecast.base and server.forecasts.is_doubtful(forecast):
@@ -89,7 +98,7 @@ def _render(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _fetch_from_ram(attempt: Attempt, server: Server) -> Decision | None:
-    """At a stop, makes the server load a conversation from its RAM cache, by a rewind to where its file must end."""
+    """At shutdown, makes the server load a conversation from its RAM cache, by a rewind to where its file must end."""
     job = attempt.job
     entry = next((entry for entry in server.model.ram if entry.prompt is job.prompt), None)
     if entry is None or job.cut_points is None or attempt.find(Purpose.REWIND) or attempt.cache.prompt is job.prompt:
@@ -109,9 +118,9 @@ def _save_next_cut(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _take_back_the_checkpoints(attempt: Attempt, server: Server) -> Decision | None:
-    """Returns to the checkpoint that a save in a pause went back to, so that the save leaves the slot with no more.
+    """Rolls the slot back to the checkpoint from which a save in a pause started, so that the save adds no checkpoint.
 
-    Beside a draft each one is so large that it could keep the slot out of the server's RAM cache.
+    Beside a draft model each checkpoint is so large that it could keep the slot out of the server's RAM cache.
     """
     job, rewind, caps = attempt.job, attempt.find(Purpose.REWIND, succeeded=True), server.caps
     if rewind is None or job.saving.gives_up or not caps.has_draft_state or attempt.find(Purpose.SECURE):
@@ -124,9 +133,12 @@ def _take_back_the_checkpoints(attempt: Attempt, server: Server) -> Decision | N
 
 
 def _note_the_reference_from_its_file(attempt: Attempt, server: Server) -> Decision | None:
-    """At a stop, when the slot is of no more use, notes the reference just as the next start will ask for it."""
+    """At shutdown, restores the model's reference and notes its log-probabilities just as the next start will ask.
+
+    This overwrites the slot, which is of no more use by then.
+    """
     snapshot = references.reference_of(server.catalog.in_namespace(server.caps.namespace))
-    is_last = server.is_parting and attempt.job.saving.depth is Depth.FULLY and not attempt.find(Purpose.PROBE)
+    is_last = server.is_shutting_down and attempt.job.saving.depth is Depth.FULLY and not attempt.find(Purpose.PROBE)
     if snapshot is None or snapshot.reference is None or snapshot.reference.is_alike or not is_last:
         return None
     *restoring, asking = ask_for_reference(snapshot, server)
@@ -135,7 +147,7 @@ def _note_the_reference_from_its_file(attempt: Attempt, server: Server) -> Decis
 
 
 def _clear(attempt: Attempt, server: Server) -> Decision | None:
-    """Empties the slot. What is still of use goes to the RAM cache first, as the server alone would have it."""
+    """Empties the slot. A state that is still of use goes to the RAM cache first, as it would at the server alone."""
     cache = attempt.cache
     if not attempt.job.saving.erases or attempt.find(Purpose.ERASE) or attempt.find(Purpose.SCRUB):
         return None
@@ -158,7 +170,10 @@ RULES: tuple[Rule, ...] = (
 
 
 def _saving(cut: int, attempt: Attempt, server: Server) -> Plan:
-    """Saves the slot up to a cut. A file has no checkpoints, so most models are first rewound to there."""
+    """Returns the steps that save the slot up to a cut, or no steps if that would not pay.
+
+    A file has no checkpoints, so most models are first rewound to the cut.
+    """
     job, cache, caps = attempt.job, attempt.cache, server.caps
     assert job.tokens is not None
     held = len(cache.known_tokens)
@@ -168,19 +183,21 @@ def _saving(cut: int, attempt: Attempt, server: Server) -> Plan:
     if attempt.find(Purpose.SAVE) and (caps.memory.restores_in_part or end + MIN_GAIN_TOKENS > held):
         return []
     # Files outlast a restart only with a reference, which an earlier save may have had no room to make.
-    lacks_reference = server.is_parting and references.reference_of(server.catalog.in_namespace(caps.namespace)) is None
+    lacks_reference = (
+        server.is_shutting_down and references.reference_of(server.catalog.in_namespace(caps.namespace)) is None
+    )
     saved = 0 if lacks_reference and not attempt.find(Purpose.SAVE) else server.covered(job.scope, job.tokens, cut)
     if not server.save_pays(end, min(end, cut) - saved):
         return []
-    if caps.has_ram_tier and end * 2 < cache.held_tokens and not (server.is_parting or server.fits_ram(cache)):
-        return []  # before so deep a rewind the server copies the slot to its RAM cache, and drops others there
+    if caps.has_ram_tier and end * 2 < cache.held_tokens and not (server.is_shutting_down or server.fits_ram(cache)):
+        return []  # before so deep a rewind the server copies the slot to its RAM cache, and drops other entries
     rewind = [] if is_there else _rewinding(end, attempt, server)
     kind = Kind.SHARED if job.cut_points and end <= job.cut_points.preamble + 1 else Kind.CONVERSATION
     return save_exactly(rewind, Step(Purpose.SAVE, Save(), end, kind), server) if rewind or is_there else []
 
 
 def _cut_for(cache: SlotCache, cut: int, server: Server) -> int:
-    """The longest prefix, up to `cut`, that a state can be rewound to for the price of one token."""
+    """Returns the longest prefix, up to `cut`, that a state can be rewound to by computing only one token."""
     return server.model.reusable(cache, cut - 1, cut) + 1
 
 

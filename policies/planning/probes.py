@@ -23,7 +23,7 @@ def scratch_file(server: Server, *, tests_window: bool = False) -> Save:
 
 
 def ask_for_reference(snapshot: Snapshot, server: Server, slot: Slot | None = None) -> Plan:
-    """Restores a model's reference, into the job's slot or another, and computes the token that follows it."""
+    """Returns the steps that restore a model's reference and compute its next token, in `slot` or the job's own."""
     assert snapshot.reference is not None
     size, tokens = len(snapshot.tokens), snapshot.tokens + pack([snapshot.reference.token])
     call = Prefill(tokens, size + 1, size, logprobs=references.LOGPROBS, min_reuse=size)
@@ -32,7 +32,7 @@ def ask_for_reference(snapshot: Snapshot, server: Server, slot: Slot | None = No
 
 
 def try_calls(attempt: Attempt, *calls: Call) -> Generator[Decision, None, list[Result | None]]:
-    """Makes the calls in order, and returns their results up to the first failure."""
+    """Makes the calls in order, and returns their results, up to and including the first failure."""
     before = len(attempt.log)
     yield [probe(call) for call in calls]
     return [entry.result for entry in attempt.log[before:]]

@@ -18,9 +18,12 @@ _MARGIN_TOKENS = 64  # the server generates a little more before it notices a ha
 
 
 def condemn(attempt: Attempt, server: Server) -> None:
-    """Drops the snapshots that may hold its state. Its slot takes no more requests until it is cleaned."""
+    """Records that an attempt gave NaN, and drops the snapshots that may hold its state.
+
+    The attempt's slot takes no more requests until it is cleaned.
+    """
     job, slot = attempt.job, attempt.slot or server.table.slots[0]
-    if job.goal is not Goal.CHECK:  # the reply that it checked is condemned too
+    if job.goal is not Goal.CHECK:  # the reply that a check was for is condemned too, and is counted then
         server.tally("non_finite", "confirmed")
         server.log("error", "non-finite logits", slot=slot.id, request=job.id if job.id > 0 else None)
     for snapshot in server.catalog.in_namespace(server.caps.namespace) if job.goal is Goal.SERVE else ():
@@ -35,7 +38,10 @@ def condemn(attempt: Attempt, server: Server) -> None:
 
 
 def recover(attempt: Attempt, server: Server) -> Procedure:
-    """Writes filler over the cells that held NaN, and then asks a clean prompt."""
+    """Writes filler over the cells that held NaN, and then checks a clean prompt.
+
+    If that gives NaN, the server is faulty.
+    """
     for round in range(_FLUSHES):
         yield _flush(attempt, server, is_repeated=round > 0)
         if attempt.log[-1].failure:
@@ -53,7 +59,10 @@ def recover(attempt: Attempt, server: Server) -> Procedure:
 
 
 def _flush(attempt: Attempt, server: Server, *, is_repeated: bool) -> Plan:
-    """If a first flush has failed, the NaN lies between other slots' cells, so those are emptied too."""
+    """Returns the steps that empty the suspect slots, and write filler over their cells.
+
+    If a first flush has failed, the NaN lies between other slots' cells, so those slots are emptied too.
+    """
     assert attempt.slot is not None
     free = server.table.free_slots() * server.caps.may_mix_slots
     slots = [*(s for s in free if _is_suspect(s, server) or (is_repeated and s.cache.held_tokens)), attempt.slot]

@@ -10,7 +10,11 @@ from policies.state.server import Server
 
 
 def before_queueing(job: Job, server: Server) -> list[RenderFirst]:
-    """The request, whose tokens decide on its slot, its previous turn, and each cached prompt that it may extend."""
+    """Returns the prompts that must still be rendered before a request is queued.
+
+    They are the request's own, whose tokens decide on its slot, its previous turn, and each cached prompt that it may
+    extend.
+    """
     if job.prompt is None or not needs_rendering(job, server):
         return []
     with_cut_points = not server.caps.picks_slots or job.change.new_messages >= stops.MANY_MESSAGES

@@ -21,7 +21,7 @@ SWAP, ERASE = Step(Purpose.SWAP, OVERWRITE), Step(Purpose.ERASE, Erase())
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Ask again after the next event, or at that time."""
+    """A rule's decision to be asked again after the next event, or at the time `until`."""
 
     until: float = math.inf
     for_poll: bool = False
@@ -33,14 +33,17 @@ class RenderFirst:
     with_cut_points: bool
 
 
-Plan = list[Step]  # taken in order, until one fails
+Plan = list[Step]  # the steps are taken in order, until one fails
 Decision = Plan | Wait | RenderFirst | Verdict
-Rule = Callable[[Attempt, Server], Decision | None]  # it changes nothing; None means that it does not apply
+Rule = Callable[[Attempt, Server], Decision | None]  # a rule changes nothing; None means that it does not apply
 Procedure = Generator[Decision, None, None]  # a fixed sequence, which goes on once each decision has been carried out
 
 
 def wait_for_poll(attempt: Attempt, server: Server) -> Decision | None:
-    """Reads `/slots` before a job's first call, to notice other clients, unless that would cost a request a batch."""
+    """Waits for a poll of `/slots` before a job's first call, in order to notice work that the proxy did not send.
+
+    It skips the poll if that would cost a request a batch, unless such work has been seen before.
+    """
     if attempt.log or server.polled_tick > attempt.granted_tick:
         return None
     is_private = server.info.is_private
@@ -49,14 +52,17 @@ def wait_for_poll(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def stop_after_failure(attempt: Attempt, _: Server) -> Decision | None:
-    """Ends a background job whose last call has failed, which costs only a prefill."""
+    """Ends a background job whose last call has failed or found NaN. Giving up costs only a later prefill."""
     if (last := attempt.last) is not None and last.found_nan:
         return Verdict.NON_FINITE
     return Verdict.FAILED if last is not None and last.failure else None
 
 
 def make_reference(attempt: Attempt, server: Server) -> Decision | None:
-    """Adds one token after a save. It is the prompt's own next token where possible, so that the slot loses nothing."""
+    """After a save, computes one more token to make the new snapshot its model's reference, if it is a better one.
+
+    The token is the prompt's own next token where possible, so that the slot loses nothing.
+    """
     call, job = attempt.last and attempt.last.step.call, attempt.job
     if not isinstance(call, Save) or (snapshot := server.catalog.snapshots.get(call.name)) is None:
         return None
@@ -75,7 +81,7 @@ def make_reference(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def scrub(server: Server, slot: Slot | None = None, *, erase_first: bool = False) -> Plan:
-    """Empties a slot. On older builds only one uncached token drops its checkpoints.
+    """Returns the steps that empty a slot. On older builds only a prefill of one uncached token drops its checkpoints.
 
     `erase_first` keeps the state out of the server's RAM cache.
     """
@@ -85,7 +91,10 @@ def scrub(server: Server, slot: Slot | None = None, *, erase_first: bool = False
 
 
 def save_exactly(plan: Plan, save: Step, server: Server) -> Plan:
-    """Adds a save to a plan that brings the slot to where the file must end."""
+    """Appends a save to a plan that brings the slot to where the file must end.
+
+    The steps are made exclusive where another slot's batch could take the window's cells between them.
+    """
     is_exclusive = server.caps.shares_window_cells
     return [replace(step, is_exclusive=is_exclusive) for step in (*plan, save)]
 

@@ -33,7 +33,10 @@ def _render(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _wait_for_siblings(attempt: Attempt, server: Server) -> Decision | None:
-    """Waits for requests that arrived milliseconds later, since a prefill must know them to stop at their fork."""
+    """Waits briefly for new requests that are still being rendered, so that this prefill can stop at their fork.
+
+    Such siblings often arrive only milliseconds later.
+    """
     job = attempt.job
     is_cold = job.tokens is not None and attempt.position * 2 < len(job.tokens) and server.caps.uses_snapshots
     if attempt.log or not is_cold or not any(other.change.kind is ChangeKind.NEW for other in server.rendering):
@@ -51,7 +54,7 @@ def _empty_all_for_new_adapters(attempt: Attempt, server: Server) -> Decision | 
 
 
 def _erase_unsafe_state(attempt: Attempt, server: Server) -> Decision | None:
-    """Erases what would give a wrong answer. Where the server cannot erase, the next call goes uncached instead."""
+    """Erases a state that would give a wrong answer. Where the server cannot erase, the next call goes uncached."""
     job, slot = attempt.job, attempt.slot
     if slot is None or job.prompt is None or attempt.log or job.is_unaided or not server.caps.can_save:
         return None
@@ -74,7 +77,7 @@ def _recompute_after_nan(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _coalesce_without_a_pin(attempt: Attempt, server: Server) -> Decision | None:
-    """Sends at most one prefix where the server picks the slot, and only if no other request can take that slot."""
+    """Coalesces with at most one prefill where the server picks the slot, if no other request can take that slot."""
     is_alone = len(server.table.claims) == 1 and not server.queue
     is_steerable = is_alone and server.caps.similarity and not attempt.job.change.keeps_later_messages
     return (
@@ -83,7 +86,10 @@ def _coalesce_without_a_pin(attempt: Attempt, server: Server) -> Decision | None
 
 
 def _steer_on_a_server_that_clears(attempt: Attempt, server: Server) -> Decision | None:
-    """Prefills the slot of a request that cannot be pinned and must not meet the RAM cache. It runs alone for that."""
+    """Prefills a slot for a request that cannot be pinned, on a server that clears idle slots.
+
+    This keeps the request away from the RAM cache, which it must not use. The request runs alone for that.
+    """
     job = attempt.job
     assert job.cut_points is not None
     if not server.caps.clears_idle_slots or _has_no_pin(attempt, server) or job.request.can_be_pinned:
@@ -93,7 +99,7 @@ def _steer_on_a_server_that_clears(attempt: Attempt, server: Server) -> Decision
 
 
 def _leave_it_to_the_server(attempt: Attempt, server: Server) -> Decision | None:
-    """Forwards where the server picks or clears slots, the client named one, or `--cache-reuse` may shift a tail."""
+    """Forwards at once if the server picks or clears slots, the client named a slot, or `--cache-reuse` may shift."""
     caps = server.caps
     if _has_no_pin(attempt, server) or caps.clears_idle_slots:
         return _forward(attempt, server)

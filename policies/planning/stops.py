@@ -18,22 +18,23 @@ from policies.state.server import Server
 from policies.state.steps import Purpose, Step
 from policies.views import Feature, Move, Role
 
-MANY_MESSAGES = 8  # from here on, a batch per user message is worth avoiding
-_PACED_SHARE = 0.02  # of a prefill's time, which the calls of its chunks may add
+MANY_MESSAGES = 8  # from so many messages on, a batch per user message is worth avoiding
+_PACED_SHARE = 0.02  # the share of a prefill's time that the calls of its chunks may add
 _LIKELY = 0.25  # restores to expect of a system prompt that no other prompt is known to share
-_MIN_PREAMBLE_TOKENS = 32  # a shorter one is not worth the decode call of a stop
+_MIN_PREAMBLE_TOKENS = 32  # a shorter system prompt is not worth the extra decode call of a stop
 _MAX_WAITING_COMPARED = 64
-_MAX_FORKS = 6  # the deepest places where stored prompts part from this one
+_MAX_FORKS = 6  # only so many of the deepest places where stored prompts part from this one are considered
 
 
 def prefill_to(end: int, attempt: Attempt, server: Server, purpose: Purpose, *, min_reuse: int = 0) -> Plan:
-    """Prefills a prefix, and asks for the checkpoints that the client's own request would leave in that stretch."""
+    """Returns a plan that prefills up to `end`, with the checkpoints that the client's request would leave there."""
     job, position = attempt.job, attempt.position
     assert job.tokens is not None and job.cut_points is not None
     end, users = after_picture(job.tokens, end), server.query(job).user_starts * server.caps.memory.has_checkpoints
-    last = end - CHECKPOINT_DISTANCE * server.caps.memory.checkpoints_near_end  # there the server makes one itself
+    # From this position on, the server makes a checkpoint itself.
+    last = end - CHECKPOINT_DISTANCE * server.caps.memory.checkpoints_near_end
     marks = tuple(sorted({at for at in users if max(1, position) <= at < last}))
-    # Its logits are checked, so that no NaN is ever saved.
+    # The prefill's logits are checked, so that no NaN is ever saved.
     return [Step(purpose, Prefill(job.tokens, end, position, marks, 1, min_reuse=min_reuse, is_for_client=True))]
 
 
@@ -43,13 +44,14 @@ def save_here(attempt: Attempt, server: Server) -> Decision | None:
     if not is_there or (kind := _save_points(attempt, server).get(position)) is None:
         return None
     assert attempt.job.tokens is not None
-    is_exposed = server.caps.shares_window_cells and attempt.had_company  # it may have lost its window's oldest cell
+    # Another slot's batch may have taken the oldest cell of this slot's window.
+    is_exposed = server.caps.shares_window_cells and attempt.had_company
     again = Step(Purpose.SECURE, Prefill(attempt.job.tokens, position, position, logprobs=1, is_for_client=True))
     return save_exactly([again] * is_exposed, Step(Purpose.SAVE, Save(), position, kind), server)
 
 
 def stay_out_of_the_ram_cache(attempt: Attempt, server: Server) -> Decision | None:
-    """Grows the slot in steps for which the server does not swap, where its RAM cache can give wrong answers."""
+    """Grows the slot in steps so small that the server does not swap, where its RAM cache can give wrong answers."""
     job, position = attempt.job, attempt.position
     assert job.cut_points is not None
     end = longest_without_swap(position)
@@ -95,7 +97,7 @@ def coalesce(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def steer(attempt: Attempt, server: Server) -> Decision | None:
-    """Makes its slot the most similar, for a request whose pin the server would drop."""
+    """Prefills the request's slot so that the server picks it as the most similar, if the request cannot be pinned."""
     job, tokens = attempt.job, attempt.job.tokens
     assert tokens is not None and job.cut_points is not None
     if job.request.can_be_pinned or attempt.position >= job.cut_points.tail:
@@ -107,7 +109,10 @@ def steer(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def chunk_tokens(job: Job, server: Server) -> int:
-    """The shortest chunk whose call adds only a small share to its time, or the whole context if there is no need."""
+    """Returns the size of a paced chunk: the fewest ubatches for which the call adds only a small share of time.
+
+    It returns the whole context if the prefill is not to be paced.
+    """
     costs, ubatch = server.costs, server.info.ubatch
     tokens = ubatch * max(1, math.ceil(costs.call_seconds / _PACED_SHARE / costs.prefill_seconds(ubatch)))
     is_paced = Feature.PACING not in server.caps.without and server.others_are_generating(job)
@@ -125,7 +130,7 @@ def _next_save_point(attempt: Attempt, server: Server) -> int | None:
 
 
 def _save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
-    """Where a snapshot would pay, from the attempt's position on, in order."""
+    """Returns the positions at which a snapshot would pay, with its kind, in order from the attempt's position on."""
     job, costs = attempt.job, server.costs
     is_open = server.caps.uses_snapshots and gate.is_open(Move.SAVE, job, server)
     if not is_open or not may_save(attempt) or attempt.cache.is_approximate:
@@ -134,7 +139,7 @@ def _save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
     spare_s, points = gate.spare_seconds(job, attempt.reused, server), dict[int, Kind]()
     tried = {entry.step.tokens for entry in attempt.log if entry.step.purpose is Purpose.SAVE}
     for wanted, uses, kind in sorted(_candidates(attempt, server), key=lambda each: (each[0], -each[1])):
-        # A reference takes one more token.
+        # Room is left for one more token, which a reference needs.
         position = before_picture(job.tokens, min(wanted, job.cut_points.tail, len(job.tokens) - 2))
         call_s = gate.call_seconds(server) * (position > attempt.position)
         seconds = call_s + costs.save.seconds(position, server.now)
@@ -147,7 +152,7 @@ def _save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
 
 
 def _candidates(attempt: Attempt, server: Server) -> Iterator[tuple[int, float, Kind]]:
-    """Each place where another prompt may part from this one, with the restores to expect of a snapshot there."""
+    """Yields each position where another prompt may part from this one, with a file's expected restores and kind."""
     job, tokens, cuts = attempt.job, attempt.job.tokens, attempt.job.cut_points
     assert tokens is not None and cuts is not None and job.conversation is not None
     for other in itertools.islice(server.queue, _MAX_WAITING_COMPARED):
@@ -161,10 +166,10 @@ def _candidates(attempt: Attempt, server: Server) -> Iterator[tuple[int, float, 
     for shared, snapshots in itertools.islice(server.catalog.tree.sharing(server.key(job.scope), tokens), _MAX_FORKS):
         if any(snapshot.conversation_id != job.conversation.id for snapshot in snapshots):
             yield shared, 1, Kind.SHARED
-    # A stop for a guess would hold up all who wait.
+    # A stop for a save that may never be read would hold up all who wait.
     is_awaited = any(other.conversation and other.conversation.role is not Role.SIDE for other in server.queue)
     is_full = len(server.table.claims) == server.info.slot_count > 2
     if cuts.preamble >= _MIN_PREAMBLE_TOKENS and not is_awaited and not is_full:
         yield cuts.preamble, _LIKELY, Kind.SHARED
     if server.caps.may_overwrite_window and attempt.cache.was_crowded:
-        yield cuts.tail, 1, Kind.CONVERSATION  # its next turn cannot trust the slot
+        yield cuts.tail, 1, Kind.CONVERSATION  # the conversation's next turn cannot trust the slot

@@ -23,13 +23,16 @@ def may_land_anywhere(job: Job, has_slot: bool) -> bool:
 
 
 def start_after_swap(job: Job, cache: SlotCache, server: Server) -> Start | None:
-    """What the RAM cache holds of a prompt for which the server would prefer the slot, if that pays for a swap."""
+    """Returns what the prompt would start from if the slot were swapped out first; None unless that swap pays.
+
+    This is for a prompt of which the RAM cache holds more, but for which the server would prefer the slot.
+    """
     if not server.caps.has_ram_tier or (start := server.start(job, cache)).source is not cache:
         return None
     alone = job.bill.turn.start if job.bill.turn else None
     is_as_alone = alone is not None and MIN_GAIN_TOKENS < alone.reused <= start.reused and not server.has_company(job)
     if is_as_alone and server.caps.has_draft_state:
-        # An entry's size is not known then, so it may be gone, and the swap would give up the slot's prefix.
+        # Beside a draft an entry's size is not known. The entry may be gone, and the swap would lose the slot's prefix.
         return None
     loaded = server.start(job, SlotCache(scope=job.scope, tokens=pack([0]), held_tokens=1))
     pays = _load_pays(job, loaded, start.reused, server.costs.swap_seconds(cache.held_tokens, server.now), server)
@@ -38,17 +41,20 @@ def start_after_swap(job: Job, cache: SlotCache, server: Server) -> Start | None
 
 
 def _load_pays(job: Job, loaded: Start, reused: int, also_s: float, server: Server) -> bool:
-    """True if an entry of the RAM cache is a quicker start than so many `reused` tokens, and than a file."""
+    """True if loading this RAM cache entry is quicker than starting from `reused` tokens, or from a file."""
     costs, match = server.costs, file_for(job, reused, server)
     other_s = costs.prefill_seconds(loaded.reused - (match.reusable_tokens if match else reused) - MIN_GAIN_TOKENS)
-    # An entry has its checkpoints, so it may take longer than a file.
+    # An entry keeps its checkpoints, so it is allowed to take longer than a file.
     if match is not None:
         other_s += 4 * costs.restore_seconds(match.snapshot.held_tokens, server.now) + costs.lost_draft_seconds
     return also_s + costs.swap_seconds(loaded.source.held_tokens, server.now) < other_s
 
 
 def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
-    """Leaves one token in the slot, since the server looks into its RAM cache only for a slot that is of little use."""
+    """Makes the server load the prompt's state from its RAM cache, by leaving only one token in the slot.
+
+    The server looks into its RAM cache only when the slot is of little use.
+    """
     has_begun = any(entry.step.purpose is not Purpose.ERASE for entry in attempt.log)
     if attempt.slot is None or has_begun or start_after_swap(attempt.job, attempt.cache, server) is None:
         return None
@@ -74,7 +80,10 @@ def avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision | None:
-    """Tries again with more room, since a restore purges no idle slot as a prefill would, or else empties the slot."""
+    """After a failed restore, places the job again with more room if the pool was full, or else empties the slot.
+
+    The proxy must make that room, since a restore purges no idle slot as a prefill would.
+    """
     last = attempt.last
     if last is None or not isinstance(last.step.call, Restore) or not last.failure:
         return None
@@ -89,12 +98,13 @@ def lacked_room(attempt: Attempt, server: Server) -> bool:
 
 
 def file_for(job: Job, reused: int, server: Server) -> Match | None:
-    """The file to restore in place of a state that gives so many tokens, if that pays."""
+    """Returns the file to restore in place of a state that gives `reused` tokens; None if no file pays and is safe."""
     if job.tokens is None or (match := server.best_snapshot(job.scope, job.tokens, len(job.tokens) - 1)) is None:
         return None
     caps, snapshot = server.caps, match.snapshot
     # A restore discards the slot's checkpoints, so a later request may have to prefill those tokens again. That risk is
-    # taken where the server alone would reuse more, and for a second prompt, whose rival stays in the RAM cache.
+    # taken where the server alone would reuse more, and for a second prompt, where the replaced state stays in the RAM
+    # cache.
     alone = job.bill.turn.start if job.bill.turn else None
     is_worth_it = snapshot.kind is Kind.SPARE or (alone is not None and alone.reused > reused + MIN_GAIN_TOKENS)
     at_risk = reused * (caps.memory.has_checkpoints and not server.has_company(job) and not is_worth_it)
@@ -110,7 +120,10 @@ def file_for(job: Job, reused: int, server: Server) -> Match | None:
 
 
 def lost_draft_seconds(job: Job, server: Server) -> float:
-    """A request that has cut short a prefill for the sake of drafts gets back the state that it had."""
+    """Returns the time that a restore for this job is expected to lose in drafts.
+
+    It is 0 if the request has cut short a prefill for better drafts, since it only gets back the state that it had.
+    """
     forecast = server.forecasts.of(job.conversation)
     return 0.0 if forecast is not None and forecast.starts_afresh else server.costs.lost_draft_seconds
 
@@ -132,7 +145,7 @@ def restoring(match: Match, attempt: Attempt, server: Server) -> Plan:
 
 
 def ask_the_slot(attempt: Attempt, server: Server) -> Decision | None:
-    """Starts the prefill where the server may hold as much as a file, and stops it if the server reuses less."""
+    """Starts the prefill if the server may hold as much as a file, in a call that stops if the server reuses less."""
     job, costs = attempt.job, server.costs
     assert job.cut_points is not None
     if attempt.has_prefilled or (match := _wanted_file(attempt, server)) is None:
@@ -156,6 +169,6 @@ def _wanted_file(attempt: Attempt, server: Server) -> Match | None:
 def _is_not_for_ram(attempt: Attempt, server: Server) -> bool:
     """True if the slot's state is worthless, or is in a file while the RAM cache is slow or too full for it."""
     cache = attempt.cache
-    is_displaced = server.is_parting or (server.has_company(attempt.job) and not server.fits_ram(cache))
+    is_displaced = server.is_shutting_down or (server.has_company(attempt.job) and not server.fits_ram(cache))
     is_in_file = cache.ending is not Ending.CUT_SHORT and server.is_saved(cache)
     return server.is_worthless(cache) or (is_in_file and (is_displaced or not server.swap_pays(cache.held_tokens)))

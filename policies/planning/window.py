@@ -17,11 +17,14 @@ from policies.state.server import Server
 
 _BEYOND_WINDOW_TOKENS = 16
 _USUAL_WINDOWS = (128, 256, 512, 1024, 2048, 4096, 8192)
-_AWAITED_S = 1.5  # a longer proof is left to a pause
+_AWAITED_S = 1.5  # a proof that would take longer is left to a pause
 
 
 def vet(attempt: Attempt, server: Server) -> Procedure:
-    """Allows restores, once a window that needs padding has passed its proof. That also finds a window's size."""
+    """Allows restores, after running the proof if the model's window needs padding and has not been proved yet.
+
+    The proof also finds the window's size.
+    """
     caps, models = server.caps, server.catalog.models
     assert caps.namespace is not None
     is_proved = models[caps.namespace].proven_window is not None and bool(server.info.window_tokens)
@@ -37,10 +40,14 @@ def give_up(why: str, server: Server) -> None:
 
 
 def _prove(attempt: Attempt, server: Server) -> Generator[Decision, None, bool]:
-    """Prefills until a file holds less than the prompt, and tests that file. False if it is left to a pause."""
+    """Runs the proof: prefills until a file holds less than the prompt, and tests that file.
+
+    A failed proof turns restores off. Returns False only if the proof is left to a pause.
+    """
     known, save = server.info.window_tokens, scratch_file(server, tests_window=True)
     results: list[Result | None] = []
-    yield [probe(Erase())]  # the server would copy a reference that has just been restored to its RAM cache
+    # The erase keeps the server from copying a reference that has just been restored to its RAM cache.
+    yield [probe(Erase())]
     for size in (window + _BEYOND_WINDOW_TOKENS for window in ((known,) if known else _USUAL_WINDOWS)):
         if _is_for_a_pause(size, attempt, server):
             server.caps.defer_proof(is_deferred=True)
@@ -65,12 +72,17 @@ def _prove(attempt: Attempt, server: Server) -> Generator[Decision, None, bool]:
         case [*_, last]:
             failure = last.message if isinstance(last, Failed) else "another state"
             give_up(f"the test of a padded sliding window gave: {failure}", server)
-            yield [*scrub(server, erase_first=True), probe(scratch_file(server))]  # which deletes the padded file
+            # The last save deletes the padded file.
+            yield [*scrub(server, erase_first=True), probe(scratch_file(server))]
     return True
 
 
 def _keep(window: Window, padded: Transferred, longer: Transferred, server: Server) -> None:
-    """The padded file has one cell more in its window than the longer one, which has two tokens more outside it."""
+    """Stores a proved window's size, and the fixed bytes and the bytes per token of the model's files.
+
+    The sizes come from two files: `padded` has one more cell in its window, and `longer` has two more tokens outside
+    it.
+    """
     per_token = (longer.size_bytes - padded.size_bytes + server.caps.file_growth[1]) / 3
     sizes = longer.size_bytes - per_token * longer.tokens, per_token
     server.caps.observe_window(window.tokens)
@@ -78,9 +90,17 @@ def _keep(window: Window, padded: Transferred, longer: Transferred, server: Serv
 
 
 def _is_for_a_pause(tokens: int, attempt: Attempt, server: Server) -> bool:
-    """True if a prefill would keep a router's request waiting, or is long by this calibration's speed so far."""
+    """True if the proof should wait for a pause, since its prefill would be long or keep a router's request waiting.
+
+    The prefill's time is estimated from this calibration's speed so far.
+    """
     caps = server.caps
-    if caps.defers_proof is not None or not caps.pins_use_ram_cache or attempt.job.is_in_pause or server.is_parting:
+    if (
+        caps.defers_proof is not None
+        or not caps.pins_use_ram_cache
+        or attempt.job.is_in_pause
+        or server.is_shutting_down
+    ):
         return False
     done = (entry.result for entry in attempt.log if isinstance(entry.result, Prefilled))
     longest = max(done, key=lambda result: result.prefilled_tokens, default=None)

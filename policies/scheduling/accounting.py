@@ -30,7 +30,7 @@ def note_arrival(job: Job, server: Server) -> None:
 
 
 def begin(job: Job, server: Server) -> None:
-    """Records the request in the baseline, where it would have gone to the server at once."""
+    """Records the request in the baseline, since without the proxy it would have gone to the server at once."""
     if job.conversation is not None and job.bill.turn is None:
         job.bill.turn = Turn(server.query(job))
         server.baseline.arrive(job.bill.turn)
@@ -59,7 +59,7 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
     _book(job, {job.conversation.restored_by: -drafts_s}, 0, server, is_sequel=True)
     tokens = {Source.WORK_AHEAD: ahead, _source(job): max(0, gain - ahead)}
     saved = {source: Saved(count, costs.prefill_seconds(count)) for source, count in tokens.items()}
-    # No move could spare the time to render a prompt, so that is a cost which makes none step back.
+    # No move could spare the time to render a prompt, so that cost makes no move step back.
     rest_s = -_queued_seconds(job, server) if job.bill.came_alone and not job.bill.delayed_by else 0.0
     job.bill.booked = (*seconds.items(), (job.conversation.restored_by, -drafts_s), (RENDERING, rest_s))
     job.bill.lost = (min(seconds, key=seconds.__getitem__), -gain) if gain < 0 else None
@@ -69,12 +69,15 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
 
 
 def _reused_alone(turn: Turn, attempt: Attempt, answer: Answered, server: Server) -> int:
-    """What the server alone would have reused. Where the model expects the same of both, the real count holds."""
+    """Returns how many tokens the server alone would have reused.
+
+    Where the model expects the same with and without the proxy, the count that the server reported is used.
+    """
     start = server.baseline.start_of(turn)
     first = next(entry for entry in attempt.log if entry.is_own_prefill or entry is attempt.forwarded)
     reused = first.result.reused_tokens if isinstance(first.result, Prefilled) else answer.reused_tokens
     is_alike = first.start is None or abs(first.start.reused - start.reused) <= MIN_GAIN_TOKENS or not turn.is_exact
-    is_alike |= attempt.job.before.was_shifted  # the model knows no context shift
+    is_alike |= attempt.job.before.was_shifted  # the model does not follow context shifts
     is_known = reused is not None and (first is attempt.forwarded or not first.failure)
     return reused or 0 if is_alike and is_known else start.reused
 
@@ -107,12 +110,12 @@ def _seconds_by_move(attempt: Attempt, turn: Turn, gain_tokens: int, server: Ser
     emptying = restore or (Move.SCRUB if server.caps.is_guarded else Move.PIN)
     emptying = Move.ASIDE if job.bill.swapped_by is Move.ASIDE else emptying
     seconds[emptying] -= job.seconds_in(Activity.RESTORE)
-    if cause is Move.RESTORE:  # it took a save too
+    if cause is Move.RESTORE:  # the restore needed a save too, so both share the gain
         seconds[Move.SAVE] = seconds[Move.RESTORE] = seconds[Move.RESTORE] / 2
     seconds[Move.SAVE] -= job.seconds_in(Activity.SAVE)
     for entry in (entry for entry in entries if entry.is_own_prefill):
         seconds[Move.PACE if entry.step.purpose is Purpose.CHUNK else Move.EXTEND] -= gate.call_seconds(server)
-    if job.bill.was_held:  # the turn that went first would have waited for all of it
+    if job.bill.was_held:  # without the hold, the turn that went first would have waited for this whole reply
         seconds[Move.HOLD] += job.seconds_in(Activity.GENERATE) * (1 if len(job.attempts) == 1 else -1)
     if job.bill.came_alone and job.bill.delayed_by:
         seconds[job.bill.delayed_by[0]] -= _queued_seconds(job, server)
@@ -130,13 +133,19 @@ def _lost_draft_seconds(attempt: Attempt, answer: Answered, server: Server) -> f
 
 
 def _queued_seconds(job: Job, server: Server) -> float:
-    """Before the connection it waited for the model to load or wake, as it would have anyway."""
+    """Returns how long the job was queued since the server connected.
+
+    Before the connection it waited for the model to load or wake, as it would have without the proxy.
+    """
     spans = (span for span in job.spans if span.phase is Activity.QUEUE)
     return sum(max(0.0, (span.end or span.start) - max(span.start, server.connected_at)) for span in spans)
 
 
 def _book(job: Job, seconds: dict[Move, float], allowance_s: float, server: Server, *, is_sequel: bool = False) -> None:
-    """Books each amount, the gains first. One within the allowance says nothing on whether its move pays."""
+    """Books each move's seconds in the ledger, the gains first.
+
+    An amount within the allowance does not count towards whether its move steps back.
+    """
     label, (used, wasted) = server.info.label, job.bill.ahead_tokens
     for move, amount in sorted(seconds.items(), key=lambda each: -each[1]):
         party = job.bill.delayed_by[1] if job.bill.delayed_by and job.bill.delayed_by[0] is move else job.party
@@ -162,7 +171,10 @@ def _source(job: Job) -> Source:
 
 
 def _coalesced_seconds(attempt: Attempt, uncached: int, server: Server) -> float:
-    """The batches spared on a build that gives each user message one, which takes at least a reply token's time."""
+    """Returns the time that coalescing spared, on a build that gives each user message a batch of its own.
+
+    Each such batch takes at least the time of one reply token.
+    """
     job, costs = attempt.job, server.costs
     assert job.prompt is not None
     messages = len(job.prompt.fingerprint.messages) * uncached // max(1, job.size_tokens)

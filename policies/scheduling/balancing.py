@@ -8,7 +8,10 @@ _LOAD_MODEL_S = 30.0  # a guess, so that a router that has the model loaded goes
 
 
 def expected_wait(own: Fingerprint, server: Server | None, arriving: list[Fingerprint]) -> tuple[bool, float]:
-    """Whether the request would find no free slot, and its wait in seconds behind those that are `arriving`."""
+    """Returns whether a new request would find no free slot on this server, and its expected wait in seconds.
+
+    The wait includes the requests that are `arriving` before it.
+    """
     if server is None:
         return True, _LOAD_MODEL_S + len(arriving)
     seated = (slot.cache.conversation for slot in server.table.slots)

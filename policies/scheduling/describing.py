@@ -29,7 +29,7 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
     seconds = sum(entry.result.seconds for entry in entries if isinstance(entry.result, Prefilled))
     first_token_at = next((span.start for span in reversed(job.spans) if span.phase is Activity.GENERATE), None)
     if attempt is not None and attempt.forwarded is not None:
-        prefilled_at = first_token_at or job.spans[-1].end or 0.0  # or it was cancelled then
+        prefilled_at = first_token_at or job.spans[-1].end or 0.0  # with no first token, it ran until the cancel
         seconds += answer.prefill_seconds or max(0.0, prefilled_at - attempt.forwarded.at)
     size = answer.prompt_tokens or 0 if is_answered and answer.reused_tokens is not None else 0
     is_reported = size or any(isinstance(entry.result, Prefilled) for entry in entries if entry.is_own_prefill)
@@ -96,7 +96,7 @@ def describe_server(server: Server) -> ServerView:
 
 
 def _tokens(slot: Slot) -> int:
-    """Of the request that runs there, if any."""
+    """Returns the tokens to show for a slot: those of the request that runs there, or else those that it holds."""
     attempt = slot.holder
     if not isinstance(attempt, Attempt) or attempt.job.goal is not Goal.SERVE:
         return slot.cache.held_tokens
@@ -116,7 +116,10 @@ def _entries(attempt: Attempt) -> list[Entry]:
 
 
 def _steps(entries: list[Entry]) -> tuple[str, ...]:
-    """The calls of one scrub, probe or prefill show as one step."""
+    """Returns the labels of a job's calls, with the middle of a long list cut out.
+
+    Consecutive calls with the same label, such as those of one scrub or probe, show as one step.
+    """
     labels = [label for label, _ in itertools.groupby(entry.step.label for entry in entries)]
     half = _MAX_STEPS // 2
     return tuple(labels if len(labels) <= _MAX_STEPS else [*labels[:half], "...", *labels[1 - half :]])
@@ -131,7 +134,7 @@ def _divergence(job: Job) -> int | None:
 def _circumstances(
     job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float, server: Server | None
 ) -> Circumstances | None:
-    """Gathers what explains a miss. Without the answer's counts, it goes by the first call that computes."""
+    """Gathers the facts that explain a miss. Without the answer's counts, it uses the first call that computes."""
     computing = (e for e in entries if isinstance(e.step.call, Forward) or e.is_own_prefill)
     if job.goal is not Goal.SERVE or job.conversation is None or (first := next(computing, None)) is None:
         return None

@@ -23,12 +23,12 @@ from policies.views import Move, Reason
 
 MAX_OVERTAKEN = 2  # after being passed this often, a request holds back all behind it
 _MAX_ROUNDS_OF_WAITING = 4
-_SIBLING_PATIENCE = 20  # times a shared prefill's estimate, which can be far off before one has been timed
+_SIBLING_PATIENCE = 20  # a sibling waits up to this many times a prefill's estimate, which can be far off at first
 
 
 class Dispatcher:
     def __init__(self, server: Server, ids: Iterator[int]) -> None:
-        """`ids` are for background jobs."""
+        """Makes the dispatcher of one server. `ids` yields the ids for background jobs."""
         self._server, self._table, self._ids = server, server.table, ids
         self.wake_at = math.inf  # when a request stops waiting for its own slot, or for its turn
         self.unrendered: list[Job] = []  # requests that could start, once their tokens are known
@@ -41,7 +41,7 @@ class Dispatcher:
         if server.poisoned and self._start_recovery():
             return
         if any(job.is_idle_work for job in self._running()) or any(slot.had_idle_work for slot in table.slots):
-            return  # the server is busy with that call anyway, and its slot may be the best one
+            return  # the server is busy with the idle work's call anyway, and that slot may be the best one
         passed: list[Job] = []
         for job in list(server.queue) if len(table.claims) < len(table.slots) else ():
             free = table.free_slots()
@@ -56,7 +56,7 @@ class Dispatcher:
             if not job.waits_for and (self._waits_for_own_state(job) or self._waits_for_sibling(job)):
                 continue
             if len(free) - self._unplaced() == 1 and any(o.id < job.id and not o.is_minor for o in server.rendering):
-                break  # the last slot is for the one that came first
+                break  # the last slot is kept for an earlier request that is still being rendered
             if not job.waits_for:
                 self._try_to_start(job, free)
             if job.phase is Phase.PREPARING:
@@ -70,9 +70,10 @@ class Dispatcher:
             self.persist(slot, saving)
 
     def calibrate_at_start(self) -> None:
-        """Only in an empty slot. Beside a lone warm one it waits, since the server might clear that.
+        """Starts a calibration on a new connection, if one is needed and a slot is empty.
 
-        A router loads a model for a request, so there `_calibration_before` decides.
+        It does not start beside a single warm slot, which the server might clear. A router loads a model for a request,
+        so there `_calibration_before` decides.
         """
         caps, empty = self._server.caps, [slot for slot in self._table.free_slots() if slot.cache.is_empty]
         is_harmless = caps.clears_idle_slots is False or len(empty) != len(self._table.slots) - 1
@@ -80,7 +81,10 @@ class Dispatcher:
             self.begin(self.new_job(Goal.CALIBRATE), empty[0])
 
     def _start_recovery(self) -> bool:
-        """Whether all else must wait. In a shared pool it waits for all work, which could write NaN again."""
+        """Starts to clean the free slots that hold NaN. Returns True if all other jobs must wait, as in a shared pool.
+
+        In a shared pool the cleaning first waits for all running work, which could write NaN again.
+        """
         table, is_shared = self._table, self._server.caps.may_mix_slots
         ready = [slot for slot in self._server.poisoned if slot.is_free]
         if is_shared:
@@ -90,7 +94,7 @@ class Dispatcher:
         return is_shared
 
     def _try_to_start(self, job: Job, free: list[Slot]) -> None:
-        """Grants it a slot, or starts the jobs that must come first, or does nothing."""
+        """Grants the job a slot, or starts the jobs that must come first, or does nothing if it must wait."""
         server = self._server
         if job.request.client_slot is not None:
             free = [slot for slot in free if slot is self._named_slot(job)]
@@ -99,7 +103,7 @@ class Dispatcher:
         lacks_slots = len(self._table.free_slots()) - self._unplaced() < job.request.width and self._table.claims
         if not free or lacks_slots or pool.must_wait(job, server):
             return
-        if rendering.before_queueing(job, server):  # it has lost its slot while it waited
+        if rendering.before_queueing(job, server):  # the job has lost its warm slot while it waited
             self.unrendered.append(job)
             return
         placement = place(job, free, server)
@@ -114,7 +118,7 @@ class Dispatcher:
             self._grant(job, placement.slot, placement.reason)
 
     def _hazards(self, job: Job, target: Slot | None) -> list[Slot]:
-        """Those that are unsafe, or will be once the target has been prefilled beside them."""
+        """Returns the slots that are unsafe for the job, or will be once `target` has been prefilled beside them."""
         caps = self._server.caps
         crowds = caps.may_overwrite_window and target is not None
         return [
@@ -125,7 +129,11 @@ class Dispatcher:
         ]
 
     def _calibration_before(self, job: Job, target: Slot | None) -> list[Job]:
-        """If it has been left for a slot that a cold request is about to overwrite anyway."""
+        """Starts or joins a calibration that the request must wait for. Returns a list of that job, or an empty list.
+
+        A calibration that is still needed runs in a slot that a cold request is about to overwrite anyway, or before
+        any request if the server may keep a whole window.
+        """
         server, caps = self._server, self._server.caps
         if not caps.needs_calibration or target is None or job.prompt is None or Goal.CALIBRATE in job.awaited:
             return []
@@ -138,7 +146,10 @@ class Dispatcher:
         return running or [self.begin(self.new_job(Goal.CALIBRATE), target)]
 
     def _saves_before(self, job: Job, target: Slot | None) -> list[Job]:
-        """Starts what must be saved or cleared first. A slot that is being saved already is waited for."""
+        """Starts the saves and clears that must precede the request, and returns the jobs to wait for.
+
+        If a slot is being saved already, the job that holds it is among them.
+        """
         wanted = room.savings_before(job, target, self._server)
         if any(saving.depth for saving in wanted.values()):
             job.bill.delayed_by = job.bill.delayed_by or (Move.SAVE, job.party)
@@ -161,7 +172,7 @@ class Dispatcher:
         return job.conversation is not None and job.conversation in ending
 
     def _waits_for_sibling(self, job: Job) -> bool:
-        """True while another request prefills what this one needs, and will save it at their fork."""
+        """True while another request prefills a prefix that this job needs, and will save it at their fork."""
         server, costs = self._server, self._server.costs
         if job.tokens is None or job.is_unaided or not server.caps.uses_snapshots:
             return False
@@ -209,7 +220,8 @@ class Dispatcher:
             moves = (each.move for each in pending if each.parked_from is slot or each.prompt is slot.cache.prompt)
             job.bill.swapped_by = next(moves, None)
             for each in (each for each in pending if each.parked_from is slot and job.goal is Goal.SERVE):
-                each.parked_from = None  # its conversation now has no better claim to the slot than after any eviction
+                # The parked conversation now has no better claim to the slot than after any eviction.
+                each.parked_from = None
         if server.caps.shares_pool and server.caps.would_cache_idle_slots:
             job.bill.idle_tokens = sum(other.cache.held_tokens for other in table.free_slots()) * (slot is not None)
 
@@ -239,7 +251,7 @@ class Dispatcher:
         return (attempt.job for attempt in self._table.claims)
 
     def _named_slot(self, job: Job) -> Slot:
-        """The server takes an unsigned remainder."""
+        """Returns the slot that the client asked for. Like the server, it takes the id modulo the slots, unsigned."""
         return self._table.slots[(job.request.client_slot or 0) % 2**64 % len(self._table.slots)]
 
     def _is_wanted_warm(self, slot: Slot) -> bool:
@@ -251,6 +263,6 @@ class Dispatcher:
         )
 
     def _unplaced(self) -> int:
-        """Slots that the server is about to pick."""
+        """Returns how many slots the server is about to pick for requests that have no slot yet."""
         unplaced = (each for each in self._server.serving() if each.slot is None and each.verdict is None)
         return sum(max(1, attempt.job.request.width) for attempt in unplaced if not attempt.is_displaced)

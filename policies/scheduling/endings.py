@@ -33,25 +33,30 @@ class Limits:
     max_conversations: int = 4096
     stall_timeout_s: float = 600
     snapshot_bytes: int = 20 * 2**30
-    write_bytes: int = 100 * 2**30  # in a day
+    write_bytes: int = 100 * 2**30  # the most that saves may write in a day
     without: tuple[Feature, ...] = ()
 
 
 class Endings:
     def __init__(self, limits: Limits, jobs: dict[int, Job], conversations: Conversations, out: list[Command]) -> None:
         self.limits, self._jobs, self._conversations, self._out = limits, jobs, conversations, out
-        self.last_prompts = LRUCache[Conversation, Prompt](_KEPT_PROMPTS)  # to tell where the next one parts
+        # Each conversation's last prompt, to tell where its next prompt parts from it.
+        self.last_prompts = LRUCache[Conversation, Prompt](_KEPT_PROMPTS)
         self.saved = dict.fromkeys(Source, Saved())
 
     def note_reply(self, attempt: Attempt, server: Server) -> None:
-        """Takes in a reply at once, since the next request can come before a poll has found this one's slot."""
+        """Records a reply: updates its conversation, makes forecasts, and books the request.
+
+        This happens at once, since the next request can come before a poll has found this request's slot.
+        """
         job, answer = attempt.job, attempt.answer
         job.show(None, server.now)
         if answer is None or job.conversation is None or job.prompt is None:
             return
         if answer.prompt_tokens is not None:
             job.counted_tokens = answer.prompt_tokens
-            if job.tokens is not None and len(job.tokens) != answer.prompt_tokens:  # the server renders it differently
+            # The server renders the prompt differently, so the proxy's tokens are of no use.
+            if job.tokens is not None and len(job.tokens) != answer.prompt_tokens:
                 job.prompt.source = job.prompt.tokens = job.prompt.cut_points = None
         job.counted_tokens = job.counted_tokens or None
         job.conversation.prompt_tokens, job.conversation.sent = job.size_tokens, job.prompt.fingerprint
@@ -128,7 +133,7 @@ class Endings:
 
 
 def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
-    """Judges the guess at this request, and adds the forecasts that follow from its reply."""
+    """Settles this request's forecast, learns its client's habits, and adds the forecasts that follow its reply."""
     job, forecasts = attempt.job, server.forecasts
     assert job.conversation is not None
     prefilled = sum(entry.prefilled_tokens for entry in job.entries_here())
@@ -146,7 +151,7 @@ def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
 
 
 def _note_summary(job: Job, answer: Answered, server: Server) -> None:
-    """Replaces the forecasts of the conversation that has been summed up, since its history will not go on."""
+    """Replaces the forecasts of the conversation that has been summed up, since its old history will not go on."""
     if answer.message is None or not answer.ended_itself:
         return
     server.habits.observe_summary(job.request, answer.message)

@@ -8,7 +8,10 @@ from policies.state.server import Server
 
 
 def wait_for_turn(attempt: Attempt, server: Server) -> Wait | None:
-    """Before the next step of its plan is sent."""
+    """Returns a wait if the attempt's next step must not be sent yet, or else None.
+
+    Every prefill waits for another attempt's exclusive steps, and an exclusive step waits for running prefills.
+    """
     step = attempt.plan[0]
     if not server.caps.shares_window_cells or isinstance(step.call, Erase | Save) or _is_halfway(attempt):
         return None
@@ -17,7 +20,8 @@ def wait_for_turn(attempt: Attempt, server: Server) -> Wait | None:
         return Wait()
     if not step.is_exclusive:
         return Wait() if any(other.plan and other.plan[0].is_exclusive for other in others) else None
-    if any(other.call is not None and other.ticket is None for other in others):  # asked for, and about to be sent
+    # Another call has been asked for, and is about to be sent.
+    if any(other.call is not None and other.ticket is None for other in others):
         return Wait(server.now + GUESS_S / 10)
     until = max((_prefills_until(other, server) for other in others), default=0.0)
     return Wait(until) if until > server.now else None
@@ -31,7 +35,10 @@ def _is_halfway(attempt: Attempt) -> bool:
 
 
 def _prefills_until(attempt: Attempt, server: Server) -> float:
-    """An estimate, since a reply that is not streamed does not show when it begins."""
+    """Returns the estimated time at which the attempt's prefill ends, or 0 if it is not prefilling.
+
+    It must be estimated, since a reply that is not streamed does not show when it begins.
+    """
     last = attempt.last
     if last is None or last.result is not None or attempt.has_first_token:
         return 0.0

@@ -15,7 +15,7 @@ from policies.state.server import Server
 from policies.state.slots import Slot
 from policies.views import Feature, Move, Reason
 
-_AHEAD_PAUSE_S = 0.25  # a client that needs no tool and no person is back sooner
+_AHEAD_PAUSE_S = 0.25  # a client that waits for no tool and no user sends its next request sooner than this
 _PRELOAD_PAUSE_S = 1.0
 _BEFORE_SLEEP_S = 10.0
 _RECHECK_S = 1.0
@@ -28,14 +28,14 @@ class IdleWork:
     def __init__(self, server: Server, dispatcher: Dispatcher) -> None:
         self._server, self._table, self._dispatcher = server, server.table, dispatcher
         self._calibrated_at = self._swapped_at = -math.inf  # the start of the last pause in which each was tried
-        self._calibration_pause_s = _AHEAD_PAUSE_S  # it doubles with each try, since a request can cut one short
-        self._stint_ended_at = -math.inf  # of the last work on a second prompt; infinite while that runs
+        self._calibration_pause_s = _AHEAD_PAUSE_S  # doubles with each try, since a request can cut a try short
+        self._stint_ended_at = -math.inf  # when the last work on a second prompt ended; infinite while it runs
 
     def start_next(self) -> Next:
         server = self._server
         if server.jobs or self._table.claims or server.poisoned:
             return math.inf
-        if any(server.requests()):  # for another model on the same hardware
+        if any(server.requests()):  # requests for another model on the same hardware
             return server.now + _RECHECK_S
         due_at = math.inf
         for work in (self._calibrate, self._work_ahead, self._save, self._work_aside, self._start_afresh):
@@ -45,7 +45,10 @@ class IdleWork:
         return due_at
 
     def persist_for_shutdown(self) -> bool:
-        """Starts the next save, the most valuable first, since time may run out. False once none is to come."""
+        """Starts the next save of a shutdown, the most valuable first, since time may run out.
+
+        Returns False once nothing is left to save or to wait for.
+        """
         server, free = self._server, self._table.free_slots()
         if server.info.is_in_router and server.caps.needs_calibration and server.catalog.is_persistent:
             self._calibrate()
@@ -55,12 +58,12 @@ class IdleWork:
         for depth in (Depth.TAIL, Depth.FULLY):
             for slot in free:
                 if slot.cache.window_floor and slot.cache.save_tried is not Depth.FULLY:
-                    return bool(self._dispatcher.vacate(slot))  # nobody will guard it
+                    return bool(self._dispatcher.vacate(slot))  # after the exit, nobody will guard this state
                 if self._would_be_lost(slot.cache, depth):
                     return bool(self._dispatcher.persist(slot, Saving(depth)))
         wanted = [cache for cache in server.model.ram if self._would_be_lost(cache, Depth.TAIL)]
         if not wanted or not free or not server.caps.has_ram_tier:
-            # A request that was just hung up on keeps its slot until a poll shows that idle.
+            # A request that was just hung up on keeps its slot until a poll shows the slot idle.
             is_stopping = any(slot.unsure_from is not None and slot.abandoned_tokens for slot in self._table.slots)
             return is_stopping and server.caps.uses_snapshots and server.location.is_visible
         cache = max(wanted, key=lambda cache: _worth(cache, server.now))
@@ -73,12 +76,15 @@ class IdleWork:
         return saves and cache.is_live and is_worth_saving(cache, depth, server)
 
     def _calibrate(self) -> float:
-        """Makes up for a calibration that was put off, in a slot that is spare or fits the RAM cache."""
+        """Starts a calibration that was put off, in a slot that is spare or whose state fits the RAM cache.
+
+        Returns when to ask again.
+        """
         server, caps, free = self._server, self._server.caps, self._table.free_slots()
         is_due = caps.defers_proof or (caps.needs_calibration and (caps.has_ram_tier or caps.info.is_in_router))
         if not is_due or not free or self._calibrated_at >= server.served_at:
             return math.inf
-        if (due_at := server.served_at + self._calibration_pause_s) > server.now and not server.is_parting:
+        if (due_at := server.served_at + self._calibration_pause_s) > server.now and not server.is_shutting_down:
             return due_at
         if caps.pins_use_ram_cache is None and self._table.has_unpolled_work:
             return math.inf  # the poll that is about to come shows whether this build can swap the slot out
@@ -92,14 +98,15 @@ class IdleWork:
         if not slot.cache.is_live and not may_be_anothers:
             self._calibration_pause_s *= 2
             job = self._dispatcher.new_job(Goal.CALIBRATE)
-            job.is_in_pause = not server.is_parting
+            job.is_in_pause = not server.is_shutting_down
             self._dispatcher.begin(job, slot)
         elif caps.defers_proof:
-            caps.defer_proof(is_deferred=False)  # no pause has room for it, so the next cold request waits for it
+            # No pause has a slot for the proof, so the next cold request waits for it.
+            caps.defer_proof(is_deferred=False)
         return math.inf
 
     def _open_forecasts(self, *, are_aside: bool = False) -> list[Forecast]:
-        """Those on which the proxy may work now: either the second prompts, or the others."""
+        """Returns the forecasts that may be worked on now: the second prompts if `are_aside`, or else the others."""
         server, caps = self._server, self._server.caps
         is_steered = caps.clears_idle_slots is False and server.now > server.foreign_at + _HALF_FORGOTTEN_S
         is_awake = server.now < server.served_at + caps.sleeps_after_s / 2
@@ -129,7 +136,10 @@ class IdleWork:
         return due_at
 
     def _work_aside(self) -> Next:
-        """In a long pause, works for one stint on a second prompt of the conversation that spoke last."""
+        """In a long pause, starts one stint on a second prompt of the conversation that spoke last.
+
+        Returns when to ask again, or what to render first.
+        """
         server, due_at = self._server, math.inf
         self._stint_ended_at = min(self._stint_ended_at, server.now)
         for forecast in self._open_forecasts(are_aside=True):
@@ -160,7 +170,10 @@ class IdleWork:
         return True
 
     def _start_afresh(self) -> float:
-        """In a long pause, prefills all of a conversation whose drafts have been worse since it was restored."""
+        """In a long pause, starts to prefill all of a conversation whose drafts have been worse since it was restored.
+
+        Returns when to ask again.
+        """
         server, due_at = self._server, math.inf
         for forecast in self._open_forecasts():
             slot = server.slot_of(forecast.conversation)
@@ -176,7 +189,10 @@ class IdleWork:
         return due_at
 
     def _slot_for(self, forecast: Forecast) -> Slot | None:
-        """The slot for a forecast: its conversation's own or a spare one, or an empty one if it has no conversation."""
+        """Returns the slot for a forecast, or None if no slot may be used.
+
+        It is the conversation's own slot or a spare one, or an empty one if the forecast has no conversation.
+        """
         server, conversation, free = self._server, forecast.conversation, self._table.free_slots()
         if conversation is None:
             is_crowded = server.caps.may_mix_slots and any(slot.cache.held_tokens for slot in free)
@@ -197,7 +213,7 @@ class IdleWork:
         is_latest = all(other and other.seen_at <= conversation.seen_at for other in others)
         if server.caps.is_guarded or not is_latest or not conversation.is_expected(server.now):
             return None
-        # In a shared pool it takes the place of what lies there, so that its cells come first.
+        # In a shared pool the forecast takes a used slot before an empty one, so that its cells come first.
         guesses = [each.prompt for each in server.forecasts.pending if each is not forecast and not each.aside]
         spare = [s for s in free if s.cache.is_known and not s.cache.is_live and s.cache.prompt not in guesses]
         return min(spare, key=lambda s: (s.cache.is_empty == server.caps.may_mix_slots, s.used_at), default=None)
@@ -213,7 +229,7 @@ class IdleWork:
 
     def _start(self, forecast: Forecast, slot: Slot) -> bool:
         server, job = self._server, self._job_for(forecast)
-        # An exact end adds a checkpoint, which the gate refuses beside a draft. There the save goes back a few tokens.
+        # An exact end adds a checkpoint, which the gate refuses beside a draft. There the save rewinds a few tokens.
         forecast.is_saved = quiet_delay(slot.cache, server) is not None and not server.caps.has_draft_state
         if pool.is_oversized(job, server) or pool.slots_at_risk(job, slot, server):
             return False
@@ -236,5 +252,5 @@ class IdleWork:
 
 
 def _worth(cache: SlotCache, now: float) -> float:
-    """A state's size, times the chance that its conversation returns, which falls with its age."""
+    """Returns what a state is worth: its size, times the chance that its conversation returns, which falls with age."""
     return cache.held_tokens / (_HALF_FORGOTTEN_S + now - cache.conversation.seen_at) if cache.conversation else 0

@@ -22,20 +22,23 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class _Offer:
-    """What a request would get in one slot."""
+    """What a request would get in one slot: the tokens reused, its wait, and the harm to others."""
 
     slot: Slot
     is_pinned: bool
     reused: int
     wait_s: float
-    harm_s: float  # that the slot's present conversation is expected to lose
+    harm_s: float  # the time that the slot's present conversation is expected to lose
 
 
 _SERVERS_CHOICE = Placement(None, Reason.SERVER)
 
 
 def place(job: Job, free: list[Slot], server: Server) -> Placement:
-    """`free` holds only the client's slot if it asked for one."""
+    """Chooses a slot among `free` for the job, or leaves the choice to the server.
+
+    If the client asked for a slot, `free` holds only that slot.
+    """
     return next(placement for rule in _RULES if (placement := rule(job, free, server)))
 
 
@@ -57,18 +60,25 @@ def _what_cannot_be_steered(job: Job, free: list[Slot], server: Server) -> Place
 
 
 def _past_the_ram_cache(job: Job, free: list[Slot], server: Server) -> Placement | None:
-    """After NaN: a pin to an empty slot loads nothing from the RAM cache, whose NaN would stay in the freed cells."""
+    """Places a request that is retried after NaN in an empty slot, if there is one.
+
+    A pin to an empty slot loads nothing from the RAM cache, whose NaN would stay in the freed cells.
+    """
     empty = next((slot for slot in free if slot.cache.is_empty), None)
     return Placement(empty, Reason.EMPTY) if empty is not None and job.must_recompute else None
 
 
 def _its_own(job: Job, free: list[Slot], server: Server) -> Placement | None:
-    """The slot of its conversation, unless the prompt has changed so much that another may serve it better."""
+    """Places a request in its conversation's own slot.
+
+    It does not apply if the prompt no longer extends the last turn, since another slot may then serve it better.
+    """
     caps, own = server.caps, server.slot_of(job.conversation)
     if own is None or own not in free or not gate.may_pin(job, own, server):
         return None
     if caps.clears_idle_slots is None and own.cache.idle_during_launch and own.cache.scope == job.scope:
-        return Placement(own, Reason.WARM) if caps.is_guarded else _SERVERS_CHOICE  # it may have been cleared
+        # The server may have cleared the slot.
+        return Placement(own, Reason.WARM) if caps.is_guarded else _SERVERS_CHOICE
     is_changed = job.tokens is not None and own.cache.is_known and not job.extends
     return None if is_changed else Placement(own, Reason.WARM)
 
@@ -78,14 +88,14 @@ def _where_the_server_knows_better(job: Job, free: list[Slot], server: Server) -
     if caps.is_guarded:
         return None
     if job.tokens is None or pool.is_oversized(job, server):
-        return _SERVERS_CHOICE  # nothing is known of it, or it will be refused and must evict nobody
+        return _SERVERS_CHOICE  # its tokens are not known, or it will be refused and must evict nobody
     if any(not slot.cache.is_known for slot in free) and _may_be_in_unknown_slot(job, free, server):
         return _SERVERS_CHOICE
     return _SERVERS_CHOICE if not caps.snapshots_may_work and caps.clears_idle_slots is None else None
 
 
 def _best_offer(job: Job, free: list[Slot], server: Server) -> Placement:
-    """Takes the least wait and harm together. For a lone request its own wait comes first."""
+    """Places a request where its wait plus the harm to others is least. A lone request's own wait comes first."""
     offers = [_offer(job, slot, server) for slot in free if gate.may_pin(job, slot, server)]
     if not offers:
         return _SERVERS_CHOICE
@@ -93,7 +103,8 @@ def _best_offer(job: Job, free: list[Slot], server: Server) -> Placement:
         theirs = _offer(job, server.model.pick(server.query(job), server.table.free_slots()), server, is_pinned=False)
         if not server.has_company(job):
             offers = _as_good_as(theirs, offers, job, server)
-        elif not server.caps.has_ram_tier:  # otherwise a pin does the same, and it is known at once where it lands
+        elif not server.caps.has_ram_tier:
+            # With a RAM tier a pin does the same, and it is known at once where the request lands.
             offers.append(theirs)
     chosen = min(
         offers, key=lambda o: (o.wait_s + o.harm_s, not o.is_pinned, not o.slot.cache.is_empty, o.slot.used_at)
@@ -112,7 +123,7 @@ _RULES: tuple[Callable[[Job, list[Slot], Server], Placement | None], ...] = (
 
 
 def _as_good_as(theirs: _Offer, offers: list[_Offer], job: Job, server: Server) -> list[_Offer]:
-    """The offers that serve a request as well as the server's own choice could, and about as well as any other."""
+    """Returns the offers that serve a request as well as the server's own choice could, and nearly as well as any."""
     cache, alone = theirs.slot.cache, job.bill.turn and job.bill.turn.start
     most = theirs.reused if cache.is_empty or not cache.is_known else server.most_shared(job, cache)
     offers = [o for o in (*offers, theirs) if o.slot is theirs.slot or o.reused + MIN_GAIN_TOKENS >= most]
@@ -127,7 +138,7 @@ def _offer(job: Job, slot: Slot, server: Server, is_pinned: bool = True) -> _Off
     start = server.start(job, cache) if is_pinned else server.model.start(server.query(job), cache, is_pinned=False)
     if is_pinned and (loaded := tiers.start_after_swap(job, cache, server)) is not None:
         start = Start(loaded.source, loaded.shared, loaded.reused, True, loaded.moved_tokens + cache.held_tokens)
-        extra_s = gate.allowance_seconds(0, server)  # for the call that makes the server look there
+        extra_s = gate.allowance_seconds(0, server)  # for the call that makes the server look into its RAM cache
     reused, moved = start.reused, start.moved_tokens
     if (match := tiers.file_for(job, reused, server) if is_pinned else None) is not None:
         reused, moved = match.reusable_tokens, cache.held_tokens * start.swaps
@@ -149,7 +160,7 @@ def _offer(job: Job, slot: Slot, server: Server, is_pinned: bool = True) -> _Off
 
 
 def _harm_seconds(job: Job, slot: Slot, start: Start, must_go: bool, server: Server) -> float:
-    """What it will cost to get the slot's state back, times the chance that somebody wants it."""
+    """Returns the time needed to get the slot's state back, times the chance that somebody wants that state."""
     cache, costs = slot.cache, server.costs
     if cache.is_known and (not cache.is_live or (cache.conversation is job.conversation and not start.swaps)):
         return 0.0
@@ -185,11 +196,11 @@ def _may_be_in_unknown_slot(job: Job, free: list[Slot], server: Server) -> bool:
     known = server.covered(job.scope, tokens)
     if (
         server.caps.needs_calibration and server.caps.restores_may_work
-    ):  # stored snapshots wait for it, and it needs a slot
+    ):  # stored snapshots can be used only after the calibration, which needs a slot
         known = max((common_prefix(each.tokens, tokens) for each in server.catalog.snapshots.values()), default=0)
     known = max(known, *(common_prefix(cache.known_tokens, tokens) for cache in server.caches()))
     if job.prompt.fingerprint.has_history:
         return known + MIN_GAIN_TOKENS < cuts.last_reply
     if server.caps.snapshots_may_work and any(slot.cache.is_known and not slot.cache.is_live for slot in free):
-        return False  # a first turn could gain a system prompt there, and would wipe a whole conversation
+        return False  # in an unknown slot a first turn could gain a system prompt, but would wipe a conversation
     return known + MIN_GAIN_TOKENS < cuts.preamble

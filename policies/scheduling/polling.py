@@ -16,7 +16,7 @@ _WATCH_DELAY_S = 2.0
 
 
 def plan(server: Server, stall_timeout_s: float, *, is_urgent: bool) -> float:
-    """Polls if one is due. Returns when to ask again."""
+    """Sends a poll of `/slots` if one is due. Returns when to call this function again."""
     table = server.table
     if is_urgent:
         delay_s = 0.0 if server.poll is None else math.inf
@@ -27,7 +27,7 @@ def plan(server: Server, stall_timeout_s: float, *, is_urgent: bool) -> float:
             delay_s = min(delay_s, _AWAITED_DELAYS_S[1])
     elif table.has_unpolled_work:
         delay_s = _TIDY_DELAY_S
-    else:  # an idle proxy lets the model sleep
+    else:  # an idle proxy does not poll, so that the model can sleep
         delay_s = min(_WATCH_DELAY_S, stall_timeout_s / 3) if table.claims else math.inf
     if server.poll is not None:
         return math.inf
@@ -39,7 +39,7 @@ def plan(server: Server, stall_timeout_s: float, *, is_urgent: bool) -> float:
 
 
 def absorb(readings: tuple[Reading, ...], server: Server) -> bool:
-    """False if the server has restarted."""
+    """Applies a poll's readings to the slots and to what is known of the server. Returns False if it has restarted."""
     poll, server.poll = server.poll, None
     assert poll is not None
     if (findings := server.table.end_poll(poll, readings)).restarted:
@@ -49,7 +49,7 @@ def absorb(readings: tuple[Reading, ...], server: Server) -> bool:
     sizes = [reading.held_tokens for reading in readings if reading.held_tokens is not None]
     server.caps.observe_sizes(readings)
     if not any(reading.is_busy for reading in readings) and sum(sizes) > server.info.context_tokens:
-        server.caps.observe_pool(is_shared=False)  # one pool could not hold so much
+        server.caps.observe_pool(is_shared=False)  # one shared pool could not hold so many tokens
     if findings.foreign_work:
         server.foreign_at = server.now
         server.caps.observe_other_adapters()

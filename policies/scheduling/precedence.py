@@ -1,4 +1,4 @@
-"""A title or a suggestion gives way to the turn that its person waits for."""
+"""Makes a request for a title or a suggestion give way to the turn that the user waits for."""
 
 import math
 
@@ -6,14 +6,14 @@ from policies.state.jobs import Attempt, Job, Phase
 from policies.state.server import Server
 from policies.views import Verdict
 
-_PATIENCE_S = 30.0  # then it is a request like any other
-_TOOL_S = 1.0  # a tool that has taken longer leaves time for it
-_SLOW_TO_CANCEL_S = 2.0  # a request that is not streamed
+_PATIENCE_S = 30.0  # after so long, a title is a request like any other
+_TOOL_S = 1.0  # a tool that has run for longer is taken to leave time for a title
+_SLOW_TO_CANCEL_S = 2.0  # about how long the server takes to cancel a request that is not streamed
 _MAX_RESTARTS = 2
 
 
 def held_until(job: Job, server: Server) -> float:
-    """Until when a title should wait for the turn that it belongs to, unless something changes."""
+    """Returns until when a title should wait for the turn that it belongs to, unless something changes."""
     if not job.is_minor or server.now >= (limit := job.arrived_at + _PATIENCE_S):
         return -math.inf
     is_last_slot = len(server.table.free_slots()) <= 1
@@ -32,7 +32,10 @@ def held_until(job: Job, server: Server) -> float:
 
 
 def must_give_way(attempt: Attempt, server: Server) -> bool:
-    """True if a title should be stopped for its turn. It is sent again later, and its client notices nothing."""
+    """True if a running title should be stopped, so that the turn it belongs to gets its slot.
+
+    The title is sent again later, and its client notices nothing.
+    """
     job, entry = attempt.job, attempt.forwarded
     if not job.is_minor or entry is None or attempt.ticket is None or attempt.verdict is not None:
         return False

@@ -12,7 +12,10 @@ from policies.views import Activity
 
 
 def note(attempt: Attempt, event: CallProgressed, server: Server, busy_s: float = 0.0) -> bool:
-    """Whether anything may now move that could not before. `busy_s` is how long the server has been at it."""
+    """Records a call's progress. Returns True if that may let a job advance that could not before.
+
+    `busy_s` is how long the server has been working on the call.
+    """
     entry, call = attempt.log[-1], attempt.call
     assert call is not None
     is_first_token = event.reply_tokens > 0 and not entry.reply_tokens
@@ -42,7 +45,7 @@ def note(attempt: Attempt, event: CallProgressed, server: Server, busy_s: float 
 
 
 def note_computed(attempt: Attempt, result: Prefilled | Answered, server: Server) -> None:
-    """A call has ended, perhaps without having reported any progress."""
+    """Records the final progress of a call that has ended, which may not have reported any progress before."""
     entry = attempt.log[-1]
     if isinstance(result, Prefilled):
         server.costs.observe_prefill(result.prefilled_tokens, result.seconds, had_company=attempt.had_company)
@@ -50,7 +53,7 @@ def note_computed(attempt: Attempt, result: Prefilled | Answered, server: Server
             server.tally("chunks")
         note(attempt, CallProgressed(0, result.prefilled_tokens), server, result.seconds)
         return
-    if not entry.reply_tokens and attempt.job.request.generates:  # it came whole
+    if not entry.reply_tokens and attempt.job.request.generates:  # the reply came whole, not as a stream
         attempt.job.show(Activity.GENERATE, max(entry.at, server.now - (result.reply_seconds or 0)))
     prefilled = max(0, (result.prompt_tokens or 0) - (result.reused_tokens or 0))
     busy_s = (result.prefill_seconds or math.inf) + (result.reply_seconds or 0)

@@ -12,7 +12,7 @@ from policies.views import Role
 
 
 def savings_before(job: Job, target: Slot | None, server: Server) -> dict[Slot, Saving]:
-    """The slots that must be dealt with before the request starts in `target`, or where the server puts it."""
+    """Returns the slots to save or clear, and how, before the request starts in `target` or in the server's choice."""
     caps, seat = server.caps, target or server.model.pick(server.query(job), server.table.free_slots())
     if (not caps.can_save and not caps.has_ram_tier) or job.size_tokens >= server.info.context_tokens:
         return {}
@@ -26,7 +26,8 @@ def savings_before(job: Job, target: Slot | None, server: Server) -> dict[Slot, 
         depth = _depth(slot.cache, job, start.reused, server, may_swap=is_shared)
         if depth or is_shared or slot.holder is not None:
             wanted[slot] = Saving(depth if is_shared else min(depth, Depth.TAIL), erases=is_shared)
-    # The server loads an entry before it stores the idle slots, which could push that entry out. So does the proxy.
+    # The server loads an entry before it stores the idle slots, which could push that entry out. The proxy keeps the
+    # same order.
     for slot in server.table.free_slots() if start.source is seat.cache else ():
         if slot is not seat and not gate.may_keep_idle(slot, job, job.size_tokens - start.reused, server):
             wanted.setdefault(slot, Saving(_depth(slot.cache, job, start.reused, server), erases=True))
@@ -34,7 +35,10 @@ def savings_before(job: Job, target: Slot | None, server: Server) -> dict[Slot, 
 
 
 def slots_in_the_way(server: Server) -> dict[Slot, Saving]:
-    """The idle slots that were left for a request to load its state first, and that slow it down now that it has."""
+    """Returns the idle slots to clear now that a running request has loaded its state, and how to save them.
+
+    They were left in place so that the request could load first, and now they slow it down.
+    """
     started = ((attempt.job, attempt.forwarded) for attempt in server.serving() if attempt.ticket is not None)
     loaded = [(job, entry.at) for job, entry in started if entry and entry.start and entry.start.moved_tokens]
     return {
@@ -46,7 +50,10 @@ def slots_in_the_way(server: Server) -> dict[Slot, Saving]:
 
 
 def _depth(cache: SlotCache, job: Job, reused: int, server: Server, *, may_swap: bool = True) -> Depth:
-    """How far to save a state that is about to be lost: if it may be wanted again, and the request can afford that."""
+    """Returns how deeply to save a state that is about to be lost: fully, or not at all.
+
+    It is saved if it may be wanted again, the RAM cache will not keep it, and the request can afford the save.
+    """
     conversation, costs = cache.conversation, server.costs
     if conversation is None or conversation.role is Role.SIDE or cache.ending is Ending.CUT_SHORT:
         return Depth.NONE
@@ -55,7 +62,7 @@ def _depth(cache: SlotCache, job: Job, reused: int, server: Server, *, may_swap:
     seconds = costs.save.seconds(cache.held_tokens, server.now)
     # A sub-agent that seems finished can be resumed, or be one whose turns are all the user's.
     may_return = cache.is_live or seconds < GUESS_S
-    # Where swaps are slow, the server alone would have spent that time on one.
+    # Where swaps are slow, the server alone would have spent that time on a swap.
     spared_s = 0 if server.swap_pays(cache.held_tokens) else costs.swap_seconds(cache.held_tokens, server.now)
     match = tiers.file_for(job, reused, server)
     spare_s = gate.spare_seconds(job, match.reusable_tokens if match else reused, server) + spared_s

@@ -47,7 +47,7 @@ class Runner:
         self._dispatcher.calibrate_at_start()
 
     def advance(self) -> None:
-        """Call after every event that concerns this server."""
+        """Moves every job on as far as it can go now, and sets `wake_at`. Call it after every event for this server."""
         server, waits = self.server, list[Wait]()
         while server.loss is None:
             for attempt in list(self._table.claims):
@@ -79,7 +79,10 @@ class Runner:
         self.wake_at = min([self._watch_for_stall(), *(wait.until for wait in waits)])
 
     def close(self, loss: Loss) -> None:
-        """A reply that is under way goes on, unless the server is stuck."""
+        """Takes the server out of use, and ends its jobs.
+
+        A reply that is under way goes on, unless the server is stuck or the proxy is shutting down.
+        """
         server, is_first = self.server, self.server.loss is None
         server.loss = loss
         if is_first:
@@ -106,10 +109,10 @@ class Runner:
             self.end(attempt.check, Verdict.LEFT)
         call = attempt.log[-1].step.call if attempt.ticket is not None else None
         if attempt.ticket is None and attempt.call is not None:
-            self._table.call_ended(attempt, self.server.now, clean=True)  # it was never sent
+            self._table.call_ended(attempt, self.server.now, clean=True)  # the call was never sent
         elif attempt.ticket is not None and (self.server.loss or not isinstance(call, Save | Restore | Erase)):
             self.server.out.append(Cancel(attempt.ticket))
-        # While its reply is being relayed, an error must not be written beside it.
+        # While the job's reply is being relayed, an error must not be written beside it, so the job ends with the call.
         if not isinstance(call, Forward) or verdict is Verdict.LEFT:
             self._conclude(attempt)
 
@@ -145,7 +148,7 @@ class Runner:
             self.close(Loss(LossKind.DOWN, "the server's adapters have changed"))
 
     def suspect(self, attempt: Attempt, run: int) -> None:
-        """Has a run in its stream replayed in another slot."""
+        """Queues a job that replays a suspect run of the attempt's stream in another slot, to check it for NaN."""
         if attempt.check is not None:
             attempt.check.run = run
         if attempt.verdict is not None or (attempt.check is not None and attempt.check.phase is not Phase.DONE):
@@ -161,7 +164,10 @@ class Runner:
             self.end(job, Verdict.FAILED)
 
     def _take_in(self, attempt: Attempt) -> None:
-        """Before anything is decided, so that no decision meets a slot that only seems to be taken."""
+        """Reads the result of an attempt's finished call, and releases the attempt's slot if it has a verdict.
+
+        This runs before any decision, so that no decision meets a slot that only seems to be taken.
+        """
         if attempt.call is None and not self._table.is_unassigned(attempt):
             if attempt.has_unread_result:
                 self._read_result(attempt)
@@ -169,7 +175,7 @@ class Runner:
                 self._release(attempt)
 
     def _move(self, attempt: Attempt) -> Wait | bool:
-        """Whether anything changed, or what it waits for."""
+        """Takes the attempt one step further. Returns whether anything changed, or else what the attempt waits for."""
         server, job, is_unassigned = self.server, attempt.job, self._table.is_unassigned(attempt)
         if attempt.call is not None:
             is_suspect = attempt.check is not None and attempt.check.phase is not Phase.DONE
@@ -184,7 +190,7 @@ class Runner:
             return not is_unassigned
         if job.phase is Phase.PREPARING and (is_unassigned or attempt.is_displaced):
             return attempt.is_displaced and self._decided(attempt, Verdict.DISPLACED)
-        if job.is_idle_work and (any(server.requests()) or server.is_parting):
+        if job.is_idle_work and (any(server.requests()) or server.is_shutting_down):
             return self._decided(attempt, Verdict.LEFT)
         if attempt.plan:
             return exclusion.wait_for_turn(attempt, server) or self._ask_to_send(attempt)
@@ -250,7 +256,7 @@ class Runner:
             self.server.log("warning", "step failed", step=entry.step.label.split()[0], status=entry.result.status)
 
     def _conclude(self, attempt: Attempt) -> None:
-        """Its job goes on without it, or ends."""
+        """Acts on the attempt's verdict: its job is tried again, is sent to another server, or ends."""
         job, verdict = attempt.job, attempt.verdict
         assert verdict is not None
         if verdict is Verdict.NON_FINITE:
@@ -281,7 +287,7 @@ class Runner:
         self._table.release(attempt)
 
     def _wind_up(self, attempt: Attempt) -> None:
-        """On a server that is gone, nothing more is sent or polled."""
+        """Ends and drops an attempt on a server that is gone, once it has no call. Nothing more is sent or polled."""
         if attempt.call is not None:
             return
         if attempt.has_unread_result and isinstance(call := attempt.log[-1].step.call, Save):
@@ -311,7 +317,7 @@ class Runner:
     def _start_background_job(self, waits: list[Wait]) -> bool:
         if self._table.claims:
             return False
-        if self.server.is_parting:
+        if self.server.is_shutting_down:
             self.has_parted = not self._idle_work.persist_for_shutdown()
         elif isinstance(wanted := self._idle_work.start_next(), RenderFirst):
             self._render(wanted, None)
@@ -320,7 +326,10 @@ class Runner:
         return bool(self._table.claims)
 
     def _count_what_may_fit(self) -> None:
-        """Where a request waits for room, real counts may show that there is some."""
+        """While a request waits for room in the pool, asks for the exact sizes of the waiting and running prompts.
+
+        The exact sizes may show that there is room.
+        """
         server, slot_count = self.server, len(self._table.slots)
         has_slot = server.caps.may_share_pool and len(self._table.claims) < slot_count
         waiting = [job for job in server.queue[:slot_count] if has_slot and pool.must_wait(job, server)]
@@ -360,7 +369,10 @@ class Runner:
             server.out.append(ServerReady(server.id))
 
     def _watch_for_stall(self) -> float:
-        """Returns when to look again. It outlives the server while replies that were spared still run."""
+        """Puts the server out of service if it has made no progress for too long. Returns when to look again.
+
+        The watch goes on after the server is closed, while replies that were spared still run.
+        """
         server, timeout_s = self.server, self._endings.limits.stall_timeout_s
         if not server.jobs and not self._table.claims:
             return math.inf

@@ -1,4 +1,4 @@
-"""The last word on a call, at the moment when it goes out: its slot, its file, and whether it may reuse anything."""
+"""Settles a call at the moment when it is sent: its slot, its file, and whether it may reuse anything."""
 
 from dataclasses import replace
 
@@ -23,7 +23,10 @@ def call_state(step: Step, attempt: Attempt, server: Server) -> CallState:
 
 
 def open_entry(step: Step, attempt: Attempt, server: Server) -> Entry:
-    """Its result is set already if the call cannot be made."""
+    """Finalises a step's call, and logs and returns its entry.
+
+    If the call cannot be made, the entry holds a failure.
+    """
     assert attempt.call is not None
     entry = Entry(step, server.now, server.table.tick, attempt.slot if attempt.call.pins else None, attempt.position)
     entry.call_s = gate.call_seconds(server)
@@ -69,28 +72,32 @@ def _finalised(call: Call, entry: Entry, attempt: Attempt, server: Server) -> Ca
 
 
 def _forward(call: Forward, entry: Entry, attempt: Attempt, server: Server) -> Forward:
-    """As a last resort the request goes uncached, where its dialect allows that."""
+    """Returns the final form of a forwarded call: whether it gets a pin, and may use the cache or shift it.
+
+    If the cached state is unsafe, the request goes uncached as a last resort, where its dialect allows that.
+    """
     job, slot = attempt.job, entry.slot
     if slot is None:
-        is_safe = not server.caps.distrusts_ram_cache  # unsafe slots were emptied before it got its turn
+        is_safe = not server.caps.distrusts_ram_cache  # unsafe slots were emptied before the request got its turn
     else:
         is_safe = entry.is_trusted = server.may_answer_from(slot.cache, job)
         if not is_safe:
             server.forget(slot)
-    is_safe = is_safe and not job.must_recompute  # a prompt that cannot be rendered has had no uncached prefill
+    # After NaN, a prompt that cannot be rendered has had no uncached prefill, so the request itself goes uncached.
+    is_safe = is_safe and not job.must_recompute
     is_cached = is_safe or not job.request.can_be_pinned or not job.request.generates
     adds_slot = slot is not None and job.request.client_slot is None
     return replace(call, adds_slot=adds_slot, is_cached=is_cached, may_shift=_may_shift(attempt, server))
 
 
 def _may_shift(attempt: Attempt, server: Server) -> bool:
-    """True unless `--cache-reuse` would work on another state than at the server alone, and so give another answer."""
+    """True unless `--cache-reuse` would shift another state than at the server alone, and so give another answer."""
     job, turn = attempt.job, attempt.job.bill.turn
     if attempt.slot is None or turn is None or not attempt.cache.is_known:
         return True
     start = server.model.start(server.query(job), attempt.cache)
     source = start.source
-    if source.prompt is None and source.is_restored:  # the flag may be set where the proxy cannot see it
+    if source.prompt is None and source.is_restored:  # `--cache-reuse` may be set without the proxy knowing
         return start.shared + 1 >= source.held_tokens
     is_as_alone = source.prompt is not None and turn.start is not None and source.prompt is turn.start.source.prompt
     return is_as_alone or not server.caps.may_shift or source.is_empty

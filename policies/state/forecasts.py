@@ -19,26 +19,26 @@ class Forecast:
     prompt: Prompt
     scope: Scope
     party: Party = Party()  # noqa: RUF009  (whose account the bet is booked to)
-    conversation: Conversation | None = None  # the work goes into its slot; without one, into an empty slot
-    base: Prompt | None = None  # the request whose state that work overwrites
+    conversation: Conversation | None = None  # the work goes into this conversation's slot; if None, an empty slot
+    base: Prompt | None = None  # the request whose state the work overwrites
     aside: str = ""  # names a second prompt of the conversation, which is built in a file; see `planning.aside`
     follows_a_stop: bool = False  # its client never asks for the rest of the reply that was stopped
     # How far the work has come.
-    parked_from: Slot | None = None  # its conversation waits in the RAM cache while a second prompt has this slot
-    stops_at: int = 0  # where the file of a second prompt's present stint ends
-    is_saved: bool = False  # a save is due once it has been prefilled
-    starts_afresh: bool = False  # the slot's state is dropped first, since the draft has not seen its start
+    parked_from: Slot | None = None  # the slot that its conversation left for the RAM cache, for a second prompt
+    stops_at: int = 0  # the token position at which a second prompt's present stint ends and is saved
+    is_saved: bool = False  # a save is due once the prompt has been prefilled
+    starts_afresh: bool = False  # the slot's state is dropped first, since the draft model has not seen its start
     end: int = 0
     prefilled_tokens: int = 0
     tried_at: float = 0.0  # the start of the last pause in which it got a slot
 
     @property
     def move(self) -> Move:
-        """The move that answers for the work in the ledger."""
+        """Returns the move to which the ledger books this work."""
         return Move.ASIDE if self.aside or self.parked_from else Move.BET
 
     def used_tokens(self, reused: int) -> int:
-        """How many of those that were prefilled for it lie within the `reused` tokens of the real request."""
+        """Returns how many of the tokens prefilled for this forecast lie within the real request's `reused` tokens."""
         return max(0, self.prefilled_tokens - max(0, self.end - reused))
 
 
@@ -48,7 +48,10 @@ class Forecasts:
         self._was_right = LRUCache[Party, bool](_MAX_CLIENTS)
 
     def add(self, forecasts: list[Forecast]) -> None:
-        """Keeps only the likeliest for each conversation, since a second would overwrite it in the same slot."""
+        """Adds forecasts before the pending ones, and keeps only the likeliest for each conversation or second prompt.
+
+        A second forecast would overwrite the first in the same slot.
+        """
         likeliest: dict[tuple[Conversation | Forecast, str], Forecast] = {}
         for forecast in (*forecasts, *self.pending):
             likeliest.setdefault((forecast.conversation or forecast, forecast.aside), forecast)
@@ -58,11 +61,11 @@ class Forecasts:
         return next((each for each in self.pending if each.conversation is conversation and not each.aside), None)
 
     def drop(self, conversation: Conversation) -> None:
-        """Drops its forecasts, and those of a start."""
+        """Drops a conversation's forecasts, and those without a conversation, which were made at the server's start."""
         self.pending = [each for each in self.pending if each.conversation not in (None, conversation)]
 
     def settle(self, conversation: Conversation, reused: int) -> tuple[int, int]:
-        """Drops what was expected of a request that has now come. Returns the prefilled tokens used and wasted."""
+        """Drops a conversation's forecasts once its request has come. Returns the prefilled tokens used and wasted."""
         forecast = self.of(conversation)
         self.drop(conversation)
         if forecast is None or not forecast.prefilled_tokens:
@@ -72,5 +75,5 @@ class Forecasts:
         return used, forecast.prefilled_tokens - used
 
     def is_doubtful(self, forecast: Forecast) -> bool:
-        """True unless the last guess for its client came true."""
+        """True unless the last guess for this forecast's client came true."""
         return not self._was_right.get(forecast.party)

@@ -14,7 +14,8 @@ from policies.prompts.fingerprint import Json, system_count, text_of
 from policies.views import Party
 
 _MAX_CONVERSATIONS, _MAX_CLIENTS, _MAX_PAUSES = 16, 256, 128
-# A person is taken to switch again within so long. A first change may be one for good, as when a tool is added.
+# A user is expected to switch modes again within this time. A first change gets less time, since it may be permanent,
+# as when a tool is added.
 _MODE_LASTS_S, _NEW_MODE_LASTS_S = 3600, 600
 
 
@@ -22,23 +23,26 @@ _MODE_LASTS_S, _NEW_MODE_LASTS_S = 3600, 600
 class LastTurn:
     conversation: Conversation
     request: Request
-    reply: Json | None  # None unless it is complete
+    reply: Json | None  # None unless the reply is complete
     ended_at: float
     has_new_mode: bool = False  # its conversation's last switch was to a mode that had not been seen before
-    summaries: list[Summary] = field(default_factory=list)  # of its history, which have been written since
+    summaries: list[Summary] = field(default_factory=list)  # its history's summaries, written since this turn
 
 
 class Habits:
     def __init__(self) -> None:
         self._echoes = LRUCache[tuple[Party, bool], Echo](_MAX_CLIENTS)  # by client, and whether a tool was called
         self._last = LRUCache[Conversation, LastTurn](_MAX_CONVERSATIONS)
-        # For a client in one mode: its last request in the other, and until when it may switch back.
+        # For a client and a mode: the client's last request in the other mode, and until when it may switch back.
         self._modes = LRUCache[tuple[Party, int], tuple[Request, float]](_MAX_CONVERSATIONS)
-        self._pauses = LRUCache[tuple[Party, bool], deque[float]](_MAX_CLIENTS)  # keyed as the echoes are
-        self.summary_requests = LRUCache[Party, Request](_MAX_CONVERSATIONS)  # each client's last
+        self._pauses = LRUCache[tuple[Party, bool], deque[float]](_MAX_CLIENTS)  # keyed like `_echoes`
+        self.summary_requests = LRUCache[Party, Request](_MAX_CONVERSATIONS)  # each client's last request for a summary
 
     def echo(self, request: Request, reply: Json | None = None) -> Echo:
-        """How the client is expected to send this reply back. Without one, how it does so before a user's message."""
+        """Returns how the client is expected to send this reply back.
+
+        Without a reply, it returns the client's habits after a final answer, which a user's message follows.
+        """
         calls_tool = reply is not None and "tool_calls" in reply
         if (echo := self._echoes.get((request.party, calls_tool))) is not None:
             return echo
@@ -47,7 +51,7 @@ class Habits:
         return replace(usual, keeps_thoughts=other.keeps_thoughts, strips_text=other.strips_text)
 
     def pauses(self, conversation: Conversation) -> list[float]:
-        """The lengths of its client's latest pauses of the kind that it is in: for a tool, or for its person."""
+        """Returns the sorted lengths of the client's latest pauses of the present kind: for a tool, or for the user."""
         return sorted(self._pauses.get((conversation.party, conversation.awaits_tool_result), ()))
 
     def observe_pause(self, conversation: Conversation, until: float) -> None:
@@ -56,12 +60,12 @@ class Habits:
             self._pauses.setdefault(key, deque(maxlen=_MAX_PAUSES)).append(until - last.ended_at)
 
     def other_mode(self, request: Request, now: float) -> Request | None:
-        """The last request in the mode to which this request's person is likely to switch."""
+        """Returns the client's last request in the mode to which its user is likely to switch, or None."""
         other, until = self._modes.get((request.party, _mode(request)), (None, 0.0))
         return other if now < until else None
 
     def summed_up_by(self, request: Request) -> LastTurn | None:
-        """The last turn of the conversation whose summary this request asks for."""
+        """Returns the last turn of the conversation whose summary this request asks for, if it can be found."""
         own = [turn for turn in self._last.values() if turn.request.party == request.party]
         if request.hints.conversation is not None:
             named = (turn for turn in own if turn.request.hints.conversation == request.hints.conversation)
@@ -76,7 +80,7 @@ class Habits:
             last.summaries[:] = *last.summaries[-1:], Summary(text_of(request.messages[-1].get("content")), reply)
 
     def observe(self, conversation: Conversation, request: Request, reply: Json | None, now: float) -> bool:
-        """Learns from how the request follows its conversation's last turn. Returns True if it switches modes."""
+        """Learns a client's habits from how a request follows the last turn. Returns True if it switches modes."""
         last, has_switched = self._last.pop(conversation, None), False
         has_new_mode = last is not None and last.has_new_mode
         if last is not None and _is_other_mode(last.request, request):
@@ -86,7 +90,7 @@ class Habits:
             for one, other in ((request, last.request), (last.request, request)) * has_switched:
                 self._modes[request.party, _mode(one)] = other, now + (_NEW_MODE_LASTS_S if is_new else _MODE_LASTS_S)
         if last is not None and last.reply is not None and last.request.messages and request.messages:
-            with contextlib.suppress(TypeError, KeyError, AttributeError):  # from messages of an unusual shape
+            with contextlib.suppress(TypeError, KeyError, AttributeError):  # raised by messages of an unusual shape
                 echo = learn(self.echo(last.request, last.reply), last.request.messages, last.reply, request.messages)
                 self._echoes[request.party, "tool_calls" in last.reply] = echo
         self._last[conversation] = LastTurn(conversation, request, reply, now, has_new_mode)
@@ -98,7 +102,7 @@ def _mode(request: Request) -> int:
 
 
 def _is_other_mode(old: Request, new: Request) -> bool:
-    """True if the history goes on under other tools or another system prompt."""
+    """True if the new request continues the old history under other tools or another system prompt."""
     before, after = old.fingerprint, new.fingerprint
     if not (before and after and old.messages and new.messages) or before.preamble == after.preamble:
         return False

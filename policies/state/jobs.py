@@ -20,7 +20,7 @@ from policies.state.steps import Entry, Purpose, Step
 from policies.views import Activity, Loss, Move, Party, Reason, Role, Span, Verdict
 
 _TITLE_TOKENS, _MAX_DISPLACEMENTS = 32, 8
-_MINOR_CHARS = 16_000  # a side request with more new text is a compaction, which its person waits for
+_MINOR_CHARS = 16_000  # a side request with more new text is a compaction, which the user waits for
 
 
 class Goal(Enum):
@@ -36,7 +36,7 @@ class Phase(Enum):
     ROUTING = auto()
     RENDERING = auto()
     QUEUED = auto()
-    PREPARING = auto()  # it holds a slot, or the right to let the server pick one
+    PREPARING = auto()  # the job holds a slot, or the right to let the server pick one
     ANSWERING = auto()
     CHECKING = auto()
     DONE = auto()
@@ -56,12 +56,12 @@ TRANSITIONS = {
 
 @dataclass(frozen=True, slots=True)
 class Saving:
-    """What a job that persists does with its slot."""
+    """What a `Goal.PERSIST` job does with its slot: how deeply it saves, and whether it erases."""
 
     depth: Depth = Depth.NONE
     erases: bool = False
-    floor_tokens: int = 0  # a request is about to reuse so many, so it does not rewind further
-    is_awaited: bool = True  # a request or a stop waits for it, so it does not yield
+    floor_tokens: int = 0  # a request is about to reuse so many tokens, so the save does not rewind further
+    is_awaited: bool = True  # a request or the shutdown waits for the job, so it gives way to no request
 
     @property
     def gives_up(self) -> bool:
@@ -75,14 +75,15 @@ class Bill:
 
     turn: Turn | None = None  # the same request at the server alone
     came_alone: bool = False
-    delayed_by: tuple[Move, Party] | None = None  # the idle work that ran when it came, or a save before it
-    ahead_tokens: tuple[int, int] = (0, 0)  # prefilled before it came: those used, and those wasted
-    idle_tokens: int = 0  # in a shared pool beside it, which the server alone would have cleared
-    swapped_by: Move | None = None  # set if idle work has changed what lies in its slot
+    delayed_by: tuple[Move, Party] | None = None  # the idle work that ran when it came, or a save that it waited for
+    ahead_tokens: tuple[int, int] = (0, 0)  # the tokens prefilled before it came: those used, and those wasted
+    idle_tokens: int = 0  # idle slots' tokens beside it in a shared pool, which the server alone would have cleared
+    swapped_by: Move | None = None  # the move of the idle work that changed what lies in its slot, if any
     was_held: bool = False
-    has_switched: bool = False  # to another mode, which proves no guess wrong
+    has_switched: bool = False  # its client switched to another mode, which proves no guess wrong
     booked: tuple[tuple[str, float], ...] = ()  # the seconds gained or lost, by move
-    lost: tuple[Move, int] | None = None  # the tokens that the server alone would have reused too, and what lost them
+    # The move to blame, and how many more tokens the server alone would have reused.
+    lost: tuple[Move, int] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -96,30 +97,30 @@ class Job:
     server: int | None = None
     attempts: list["Attempt"] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    # To serve:
+    # For `Goal.SERVE`:
     arrived_at: float = 0.0
     bill: Bill = field(default_factory=Bill)
     conversation: Conversation | None = None
     change: Change = field(default_factory=lambda: Change(ChangeKind.NEW))
     prompt: Prompt | None = None
     before: Before = field(default_factory=Before)
-    previous: Prompt | None = None  # its conversation's last, where that is still known
-    follows: Fingerprint | None = None  # of its conversation's last request that reached the server
-    counted_tokens: int | None = None  # 0 while it is counted, and if it cannot be
+    previous: Prompt | None = None  # its conversation's previous prompt, if that is still known
+    follows: Fingerprint | None = None  # the fingerprint of its conversation's last request that reached the server
+    counted_tokens: int | None = None  # the prompt's size; 0 while it is being counted, or if it cannot be counted
     upstream: int | None = None
-    candidates: int = 1  # upstreams that could take it
+    candidates: int = 1  # the number of upstreams that could take it
     failed_upstreams: list[int] = field(default_factory=list)
     overtaken: int = 0
     forks: dict[int, int] = field(default_factory=dict)  # tokens shared with other jobs, by their ids
     waits_for: list["Job"] = field(default_factory=list)
-    awaited: list[Goal] = field(default_factory=list)  # one for each round of waiting since it was queued
-    # To persist:
+    awaited: list[Goal] = field(default_factory=list)  # the goal awaited in each round of waiting since it was queued
+    # For `Goal.PERSIST`:
     saving: Saving = Saving()
-    # To calibrate:
+    # For `Goal.CALIBRATE`:
     is_in_pause: bool = False
-    # To work ahead:
+    # For `Goal.WARM`:
     forecast: Forecast | None = None
-    # To check:
+    # For `Goal.CHECK`:
     subject: "Attempt | None" = None
     run: int = 0
 
@@ -128,7 +129,7 @@ class Job:
         self.phase = phase
 
     def show(self, activity: Activity | None, now: float) -> None:
-        """Notes what it spends its time on from now."""
+        """Records what the job spends its time on from now on. None only ends the present span."""
         if self.spans and self.spans[-1].end is None:
             if self.spans[-1].phase is activity:
                 return
@@ -146,7 +147,7 @@ class Job:
         return sum(attempt.verdict is verdict for attempt in self.attempts)
 
     def entries_here(self) -> Iterator[Entry]:
-        """Of all its attempts on its present server."""
+        """Yields the log entries of all of the job's attempts on its present server."""
         return (entry for attempt in self.attempts if attempt.server == self.server for entry in attempt.log)
 
     def seconds_in(self, *activities: Activity) -> float:
@@ -174,24 +175,24 @@ class Job:
 
     @property
     def goes_on(self) -> bool:
-        """It neither asks again for the last reply, nor edits a message."""
+        """True if the request adds messages to its history, and neither asks again for the last reply nor edits."""
         return self.extends and self.change.new_messages > 0
 
     @property
     def is_idle_work(self) -> bool:
-        """True if nobody waits for it, so that it ends as soon as a request comes."""
+        """True if nobody waits for the job, so that it ends as soon as a request comes."""
         return self.goal is Goal.WARM or self.is_in_pause or not self.saving.is_awaited
 
     @property
     def is_minor(self) -> bool:
-        """Nobody is watching for its answer."""
+        """True for a side request with little new text, such as for a title, whose answer nobody is watching for."""
         is_side = self.conversation is not None and self.conversation.role is Role.SIDE
         is_marked = self.request.hints.is_side and self.request.hints.is_known_client
         return self.goal is Goal.SERVE and (is_side or is_marked) and self.change.new_chars < _MINOR_CHARS
 
     @property
     def can_be_held(self) -> bool:
-        """It is sure to be a title or the like, so it can wait, and its reply may reach its client all at once."""
+        """True if the request is surely a title or the like, so that it can wait and its reply can arrive whole."""
         hints, fingerprint = self.request.hints, self.request.fingerprint
         is_small = fingerprint is not None and fingerprint.chars < _MINOR_CHARS
         return self.is_minor and is_small and hints.is_side and hints.is_known_client
@@ -202,7 +203,7 @@ class Job:
 
     @property
     def size_tokens(self) -> int:
-        """An estimate, unless the prompt has been counted."""
+        """Returns the prompt's size in tokens. It is an estimate, unless the prompt has been rendered or counted."""
         if self.exact_tokens is not None or self.prompt is None:
             return self.exact_tokens or 0
         if self.conversation is not None and self.conversation.prompt_tokens and self.extends:
@@ -211,32 +212,41 @@ class Job:
 
     @property
     def is_unaided(self) -> bool:
-        """True if it is only forwarded: the server has refused to prefill or erase for it, or it keeps losing slots."""
+        """True if the request is only forwarded, with no help from the proxy.
+
+        That is so once the server has refused to prefill or erase for it, or once it has lost its slot too often.
+        """
         is_restless = self.ended(Verdict.DISPLACED) >= _MAX_DISPLACEMENTS
         return is_restless or any(entry.is_refused_aid for entry in self.entries_here())
 
     @property
     def has_found_too_little(self) -> bool:
-        """True if the server has reused less than a file holds. That stays true when the job gets another slot."""
+        """True if the server has reused less of this job's prompt than a file holds, in this slot or an earlier one."""
         return any(entry.failure is Failure.TOO_LITTLE_REUSE for entry in self.entries_here())
 
     @property
     def must_recompute(self) -> bool:
-        """What the server caches for it may hold NaN."""
+        """True if the prompt must still be computed without the cache, since its cached state may hold NaN."""
         return self.ended(Verdict.NON_FINITE) > 0 and not any(
             e.step.purpose is Purpose.RECOMPUTE for e in self.entries_here()
         )
 
     @property
     def runs_alone(self) -> bool:
-        """In a shared pool: it has outgrown that twice, or has given NaN."""
+        """True if the job must run alone in a shared pool.
+
+        That is so once it has overflowed the pool twice, or once it or its conversation's last request has given NaN.
+        """
         gave_nan = self.conversation is not None and self.conversation.gave_nan
         return gave_nan or self.ended(Verdict.NON_FINITE) > 0 or self.ended(Verdict.OVERFLOW) > 1
 
 
 @dataclass(eq=False, kw_only=True)
 class Attempt(Claim):
-    """It outlasts its verdict while a save or restore runs on, or until a poll shows where its request landed."""
+    """One try at a job, with its claim on a slot and its log of steps.
+
+    An attempt outlasts its verdict while a save or restore runs on, or until a poll shows where its request landed.
+    """
 
     job: Job
     server: int
@@ -245,29 +255,31 @@ class Attempt(Claim):
     granted_tick: int
     log: list[Entry] = field(default_factory=list)
     plan: list[Step] = field(default_factory=list)  # the steps that the last rule asked for, not yet sent
-    procedure: Generator[Any, None, None] | None = None  # for a goal that has no rules
-    ticket: int | None = None  # of its call that is on its way
-    has_unread_result: bool = False  # until it is known in which slot the call ran
+    procedure: Generator[Any, None, None] | None = None  # the running sequence, for a goal that has no rules
+    ticket: int | None = None  # the ticket of its call that is under way
+    has_unread_result: bool = False  # a result stays unread until it is known in which slot the call ran
     verdict: Verdict | None = None
     loss: Loss | None = None
     position: int = 0  # prompt tokens that its slot is believed to hold
-    own_slot: Slot | None = None  # where its conversation was, if that was free
+    own_slot: Slot | None = None  # the slot that held its conversation, if that slot was free
     own_slot_was_oldest: bool = False
     had_company: bool = False  # another request ran beside it
     faults_before: int = 0
-    was_guarded: bool = False  # its server, when it was placed
-    neighbours: list["Attempt"] = field(default_factory=list)  # unjudged when its own reply came under suspicion
-    doubtful_prompts: list[Prompt] = field(default_factory=list)  # of neighbours that left before they were judged
+    was_guarded: bool = False  # its server was guarded when it was placed
+    # The attempts beside it that were not yet judged for NaN when its own reply came under suspicion.
+    neighbours: list["Attempt"] = field(default_factory=list)
+    # The prompts of neighbours that left before they were judged for NaN.
+    doubtful_prompts: list[Prompt] = field(default_factory=list)
     check: Job | None = None
 
     def find(self, purpose: Purpose, *, succeeded: bool = False) -> Entry | None:
-        """Its latest call with this purpose."""
+        """Returns the latest log entry with this purpose. With `succeeded`, it skips the calls that failed."""
         found = (entry for entry in reversed(self.log) if entry.step.purpose is purpose)
         return next((entry for entry in found if not (succeeded and entry.failure)), None)
 
     @property
     def reused(self) -> int:
-        """Those tokens of its position that it has not had to prefill."""
+        """Returns how many of the `position` tokens in its slot the attempt did not have to prefill."""
         return self.position - sum(entry.prefilled_tokens for entry in self.log if entry.is_own_prefill)
 
     @property
@@ -289,7 +301,7 @@ class Attempt(Claim):
 
     @property
     def answer(self) -> Answered | None:
-        """Also a partial one. None while it runs, and if the server refused."""
+        """Returns the reply to the forwarded request, even a partial one. None while it runs, or if it was refused."""
         result = entry.result if (entry := self.forwarded) else None
         return result.partial if isinstance(result, Failed) else result if isinstance(result, Answered) else None
 

@@ -1,4 +1,4 @@
-"""A context pool that all slots share: when it overflows, every running request dies."""
+"""Keeps count of a context pool that all slots share. When the pool overflows, every running request fails."""
 
 from policies.cache.slot_cache import SlotCache
 from policies.state.jobs import Attempt, Goal, Job
@@ -6,11 +6,11 @@ from policies.state.server import Server
 from policies.state.slots import Slot
 
 _MIN_REPLY_TOKENS = 128
-_HALF_FORGOTTEN_S = 30  # idle this long, a conversation is taken to be half as likely to return soon
+_HALF_FORGOTTEN_S = 30  # after so long idle, a conversation is taken to be half as likely to return soon
 
 
 def most_tokens(attempt: Attempt, server: Server) -> int:
-    """What its slot may come to hold. Unlike an estimate, this never takes a prompt for less than it is."""
+    """Returns the most tokens that the attempt's slot is expected to hold. It never underestimates a prompt."""
     job, slot = attempt.job, attempt.slot
     if job.goal not in (Goal.SERVE, Goal.CHECK):
         return max(_MIN_REPLY_TOKENS, slot.cache.held_tokens if slot else 0, job.size_tokens * (job.goal is Goal.WARM))
@@ -21,7 +21,10 @@ def most_tokens(attempt: Attempt, server: Server) -> int:
 
 
 def running_tokens(server: Server) -> int:
-    """Also counts what runs with nobody waiting for it: a request whose client left, or one sent around the proxy."""
+    """Returns the tokens that all running work may need in the pool.
+
+    That includes work that nobody waits for: a request whose client has left, or a request sent around the proxy.
+    """
     unattended = (slot for slot in server.table.slots if slot.holder is None and slot.unsure_from is not None)
     usual = _usual_reply_tokens(server)
     tokens = sum(max(slot.abandoned_tokens, slot.busy_tokens and slot.busy_tokens + usual) for slot in unattended)
@@ -29,12 +32,15 @@ def running_tokens(server: Server) -> int:
 
 
 def is_oversized(job: Job, server: Server) -> bool:
-    """The server will refuse it."""
+    """True if the prompt is known to be too long for a slot, so that the server will refuse it."""
     return job.tokens is not None and len(job.tokens) >= server.info.context_tokens
 
 
 def must_wait(job: Job, server: Server) -> bool:
-    """A request alone is always let through."""
+    """True if a request must wait for running work: for room in the pool, or because they may not run together.
+
+    A request is always let through when nothing else runs.
+    """
     if is_oversized(job, server):
         return False
     if _runs_alone(job, server) or any(_runs_alone(attempt.job, server) for attempt in server.serving()):
@@ -48,7 +54,10 @@ def must_wait(job: Job, server: Server) -> bool:
 
 
 def slots_at_risk(job: Job, target: Slot | None, server: Server) -> list[Slot]:
-    """The idle slots that must go to make room, cheapest first. The server itself would purge by lowest id."""
+    """Returns the idle slots that must be cleared to make room for the job, the cheapest to lose first.
+
+    The server itself would purge them by lowest id.
+    """
     if server.caps.shares_pool is False:
         return []
     serving = {attempt.slot for attempt in server.serving()}
@@ -57,7 +66,7 @@ def slots_at_risk(job: Job, target: Slot | None, server: Server) -> list[Slot]:
     excess = sum(slot.cache.held_tokens for slot in idle) - server.caps.pool_tokens
     excess += sum(_with_reply(each, each.size_tokens, 0, server) for each in jobs)
     if excess > 0 and server.caps.shares_pool is None:
-        return idle  # any of them may be purged
+        return idle  # if the pool is shared, the server may purge any of them
     chosen = []
     for slot in sorted(idle, key=lambda slot: (slot.cache.is_live, expected_loss_tokens(slot, server.now))):
         if excess > 0:
@@ -76,16 +85,19 @@ def expected_loss_tokens(slot: Slot, now: float) -> float:
 
 
 def may_be_overfull(server: Server) -> bool:
-    """So the server may have purged a slot, or refused a restore."""
+    """True if the slots may need more tokens than a shared pool has.
+
+    The server may then have purged a slot, or refused a restore.
+    """
     reserved = {a.slot: _with_reply(a.job, a.job.size_tokens, 0, server) for a in server.serving()}
     tokens = sum(max(slot.cache.held_tokens, reserved.get(slot, 0)) for slot in server.table.slots)
     return server.caps.shares_pool is not False and tokens > server.caps.pool_tokens
 
 
 def observe_size(slot: Slot, held_tokens: int, server: Server) -> None:
-    """The slot is idle and holds exactly this much."""
+    """Records that an idle slot holds exactly so many tokens, and learns from that whether the server clears slots."""
     caps, cache = server.caps, slot.cache
-    if held_tokens and cache.is_empty:  # a restore, say, that an earlier proxy had sent
+    if held_tokens and cache.is_empty:  # left by a restore that an earlier proxy sent, for example
         server.forget(slot, held_tokens)
     elif held_tokens:
         if cache.idle_during_launch:
@@ -101,7 +113,11 @@ def observe_size(slot: Slot, held_tokens: int, server: Server) -> None:
 
 
 def observe_crowding(server: Server) -> None:
-    """Call after any change. A server that clears idle slots does so before it computes anything."""
+    """Marks the slots that hold tokens together in the pool as crowded, where they can overwrite each other's window.
+
+    Call it after any change. Idle slots do not crowd others on a server that clears them, since it does so before it
+    computes anything.
+    """
     if not server.caps.may_overwrite_window:
         return
     serving = [attempt.slot for attempt in server.serving()]
@@ -113,19 +129,22 @@ def observe_crowding(server: Server) -> None:
 
 def _runs_alone(job: Job, server: Server) -> bool:
     caps = server.caps
-    # Another request's start could clear the slot that was prepared for it, and send it to the RAM cache.
+    # Another request's start could clear the slot that was prepared for this job, and so send the job to the RAM cache.
     may_be_misled = not job.request.can_be_pinned and caps.distrusts_ram_cache and caps.clears_idle_slots is not False
     return may_be_misled or (caps.may_mix_slots and job.runs_alone)
 
 
 def _may_mislead(a: Job, b: Job, server: Server) -> bool:
-    """The server may give one of them the other's slot, whose state would be wrong for it."""
+    """True if the server may give one of the two jobs the other's slot, whose state would be wrong for it."""
     is_wrong = server.caps.may_overwrite_window or (server.info.has_adapters and a.scope.lora != b.scope.lora)
     return is_wrong and any(not each.request.can_be_pinned or each.request.width != 1 for each in (a, b))
 
 
 def _with_reply(job: Job, prompt: int, generated: int, server: Server) -> int:
-    """Agents ask for a `max_tokens` far above what they use."""
+    """Returns the prompt's tokens plus room for a reply of the usual length beyond what has been `generated`.
+
+    `max_tokens` only caps that room, since agents ask for far more than they use.
+    """
     reply = generated + _usual_reply_tokens(server)
     if job.request.max_tokens is not None:
         reply = min(reply, job.request.max_tokens)

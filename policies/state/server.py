@@ -22,7 +22,7 @@ from policies.state.jobs import Attempt, Goal, Job, Phase
 from policies.state.slots import PendingPoll, Slot, SlotTable
 from policies.views import Loss, Move, Party
 
-_SLOW_SWAP_S = 1.0  # a swap may take this much longer than a file would, since it keeps more
+_SLOW_SWAP_S = 1.0  # a swap may take this much longer than a file would, since the RAM cache keeps more
 _COMPANY_LASTS_S = 60
 
 
@@ -39,22 +39,22 @@ class Server:
         now: float,
     ) -> None:
         self.id, self.info, self.caps, self.catalog, self.ledger, self.out = id, caps.info, caps, catalog, ledger, out
-        self.now = now  # of the event that is being handled
+        self.now = now  # the time of the event that is being handled
         self.costs = Costs()
         self.table: SlotTable[Attempt] = SlotTable(readings)
         self.model, self.baseline = ServerModel(caps), Baseline(caps)
         self.forecasts, self.habits = Forecasts(), Habits()
         self.location = SaveLocation(self.info.label)
-        self.jobs: dict[Job, None] = {}  # all that have not ended
+        self.jobs: dict[Job, None] = {}  # all jobs that have not ended
         self.rendering: list[Job] = []
         self.queue: list[Job] = []
         self.upstream: int | None = None  # known from its first request on
         self.connected_at = now
         self.served_at = now  # when its last request ended
         self.crowded_at = -math.inf  # when it last had several requests that people wait for
-        self.has_queued = False  # a request that got a reply has found another there, and neither was a title
-        self.is_parting = False
-        self.poisoned: dict[Slot, int] = {}  # tokens with NaN, until they are cleaned
+        self.has_queued = False  # an answered request has found another there, and neither was a title
+        self.is_shutting_down = False
+        self.poisoned: dict[Slot, int] = {}  # how many tokens with NaN each slot holds, until it is cleaned
         self.faults = 0  # times that non-finite logits were confirmed
         self.first_lora: str | None = None
         self.was_used_before = any(reading.task_id is not None for reading in readings)
@@ -63,7 +63,7 @@ class Server:
         self.loss: Loss | None = None
         self.fault: str | None = None  # why it must be taken out of service
         self.progress_at = now
-        self.poll: PendingPoll[Attempt] | None = None  # the one that is on its way
+        self.poll: PendingPoll[Attempt] | None = None  # the poll that is under way
         self.poll_due_at = math.inf
         self.polled_tick = 0
         self.vain_polls = 0
@@ -114,7 +114,10 @@ class Server:
             self.caps.observe_other_adapters()
 
     def replace(self, slot: Slot, cache: SlotCache) -> None:
-        """Notes that what the slot held is gone. It stays the slot of a conversation whose request holds it."""
+        """Gives a slot a new state. If a conversation's job holds the slot, the slot stays that conversation's.
+
+        A job that erases the slot is the exception.
+        """
         if isinstance(slot.holder, Attempt) and not slot.holder.job.saving.erases:
             cache.conversation = slot.holder.job.conversation
         if not cache.is_known:
@@ -142,7 +145,7 @@ class Server:
         return (attempt for attempt in self.table.claims if attempt.job.goal is Goal.SERVE)
 
     def requests(self) -> Iterator[Job]:
-        """The clients' requests here, and those for other models of its upstream, which share its hardware."""
+        """Yields the clients' requests here, and those for the upstream's other models, which share its hardware."""
         return (
             job for job in self._all_jobs.values() if job.goal is Goal.SERVE and self.upstream in (None, job.upstream)
         )
@@ -159,7 +162,7 @@ class Server:
         return self.ledger.has_stepped_back(self.info.label, party, move, self.now)
 
     def caches(self) -> list[SlotCache]:
-        """The states in the slots and in the RAM cache."""
+        """Returns the states in the slots and in the RAM cache."""
         return [*(slot.cache for slot in self.table.slots), *self.model.ram]
 
     def occupant(self, slot: Slot) -> Conversation | None:
@@ -169,7 +172,10 @@ class Server:
         return next((slot for slot in self.table.slots if conversation and self.occupant(slot) is conversation), None)
 
     def query(self, job: Job) -> Query:
-        """The job's prompt. One that was not rendered is known only by the turn that it extends."""
+        """Returns the job's prompt as a `Query`.
+
+        A prompt that was not rendered is known only by the turn it extends.
+        """
         if job.prompt is not None and job.tokens is not None:
             return Query(job.tokens, len(job.tokens), job.prompt.user_starts)
         follows = job.follows if job.extends else None
@@ -179,7 +185,7 @@ class Server:
         return Query(last.known_tokens, job.size_tokens, (user_start,) * job.change.adds_user, follows)
 
     def start(self, job: Job, cache: SlotCache) -> Start:
-        """What the job's prompt would start from in a slot with this state. Unsafe state counts as none."""
+        """Returns what the job's prompt would start from in a slot with this state. An unsafe state gives no reuse."""
         has_other_lora = cache.scope is not None and cache.scope.lora != job.scope.lora
         if not self.may_build_on(cache, job) or has_other_lora:
             return Start(cache, 0, 0)
@@ -187,16 +193,19 @@ class Server:
         return Start(cache, 0, 0) if self.caps.is_guarded and start.source is not cache else start
 
     def most_shared(self, job: Job, cache: SlotCache, *, is_pinned: bool = True) -> int:
-        """The most of the job's prompt that the server could find from a slot with this state, if a belief is off."""
+        """Returns the most tokens of the job's prompt that the server could find from a slot with this state.
+
+        It allows for wrong beliefs: an unknown state, or a RAM cache entry that was believed dropped, may match too.
+        """
         query = self.query(job)
-        # Until a pin has been seen to skip the RAM cache, it may look there as any other request does.
+        # Until a pin has been seen to skip the RAM cache, a pinned request is taken to look there as any other does.
         start = self.model.start(query, cache, is_pinned=is_pinned and self.caps.pins_use_ram_cache is not None)
         looked_at = (cache, start.source, *self.model.dropped) if start.swaps else (cache,)
         unknown = (each.held_tokens or query.size for each in looked_at if not each.is_known)
         return min(query.size, max(*(shared_tokens(each, query) for each in looked_at), *unknown, 0))
 
     def key(self, scope: Scope) -> str:
-        """Stands for the model and the scope in a snapshot's record."""
+        """Returns the string that stands for the model and the scope in a snapshot's record."""
         return f"{self.caps.namespace or self.id}/{scope.owner}/{scope.lora}"
 
     def best_snapshot(self, scope: Scope, tokens: "Tokens | None", most: float = math.inf) -> Match | None:
@@ -205,12 +214,13 @@ class Server:
         return self.catalog.best(self.key(scope), tokens, self.caps.memory.restores_in_part, most)
 
     def covered(self, scope: Scope, tokens: "Tokens | None", most: float = math.inf) -> int:
-        """How many of the first `most` tokens a snapshot holds."""
+        """Returns how many of the first `most` tokens the best snapshot holds."""
         return best.reusable_tokens if (best := self.best_snapshot(scope, tokens, most)) else 0
 
     def is_saved(self, cache: SlotCache) -> bool:
-        """True if a file holds this state's prompt, but for so few tokens that another save would not pay."""
-        tokens = cache.prompt.tokens if cache.prompt and cache.prompt.tokens else cache.known_tokens  # without filler
+        """True if a file holds this state's prompt, except for so few tokens that another save would not pay."""
+        # The prompt's own tokens come first, since the slot's tokens may end in filler.
+        tokens = cache.prompt.tokens if cache.prompt and cache.prompt.tokens else cache.known_tokens
         saved = self.covered(cache.scope or Scope(), tokens, len(cache.known_tokens))
         unsaved = cache.held_tokens - cache.reply_tokens - saved
         save_s = self.costs.save.seconds(cache.held_tokens, self.now)
@@ -230,7 +240,10 @@ class Server:
         return is_reusable and self.costs.save_pays(size_tokens, gain_tokens, self.now, uses, also_s)
 
     def swap_pays(self, tokens: int) -> bool:
-        """True if the RAM cache beats a file, or else a prefill. Where nothing can be erased, there is no choice."""
+        """True if a swap with the RAM cache is not much slower than a file or a prefill of so many tokens.
+
+        It is always true on a server that cannot erase slots, since there the proxy has no choice.
+        """
         costs, other_s = self.costs, self.costs.prefill_seconds(tokens)
         if self.caps.uses_snapshots:
             transfers_s = costs.save.seconds(tokens, self.now) + costs.restore.seconds(tokens, self.now)
@@ -259,7 +272,7 @@ class Server:
         return trust.is_safe(cache, job.scope, shared, job.size_tokens, self.caps)
 
     def may_build_on(self, cache: SlotCache, job: Job) -> bool:
-        """True if the slot can safely be brought to the job's prompt, if need be in several calls."""
+        """True if a slot with this state can safely be brought to the job's prompt, if need be in several calls."""
         if job.tokens is None or not self.caps.distrusts_ram_cache:
             return self.may_answer_from(cache, job)
         shared = max(MIN_GAIN_TOKENS, common_prefix(cache.known_tokens, job.tokens))

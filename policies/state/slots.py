@@ -22,17 +22,17 @@ LATE_START_S = 1.5  # a request that was cancelled before it started can still s
 class Slot(Seat):
     id: int
     holder: "Claim | None" = None
-    unsure_from: float | None = 0.0  # a poll asked after this time can show it idle; None when known idle
-    may_start_late: bool = False  # a pin to it was cancelled on its way
+    unsure_from: float | None = 0.0  # a poll sent after this time can show the slot idle; None if it is known idle
+    may_start_late: bool = False  # a call pinned to it was cancelled before it started
     task_id: int | None = None
     has_run: bool = False
     has_unpolled_work: bool = False
     touched_tick: int = 0
     left_at: float = 0.0  # when its last call ended, or was hung up on
-    left_stream: bool = False  # the server soon notices a hang-up on a stream, and polls do not delay that
+    left_stream: bool = False  # its call was a stream, whose hang-up the server soon notices, even while polled
     had_idle_work: bool = False  # work that nobody waited for was hung up on, and may still run here
     busy_tokens: int = 0  # what it held when a poll last showed it busy
-    abandoned_tokens: int = 0  # what a request that may still run here had reserved
+    abandoned_tokens: int = 0  # the tokens reserved by a request that has left but may still run here
 
     @property
     def is_free(self) -> bool:
@@ -41,15 +41,16 @@ class Slot(Seat):
 
 @dataclass(slots=True, eq=False)
 class CallState:
-    """One call, from asking to send it until its end."""
+    """The state of one call, from the request to send it until its end."""
 
     pins: bool
-    is_unpinned: bool  # it takes slots that the server picks
-    width: int = 1  # how many slots; 0 if it may go on taking slots until it ends
+    is_unpinned: bool  # the call takes slots that the server picks
+    width: int = 1  # the number of slots that it takes; 0 if it may go on taking slots until it ends
     is_sent: bool = False
     has_started: bool = False
     has_ended: bool = False
-    may_run_on_from: float | None = None  # set by an unclean end
+    # After an unclean end, the call has surely started by this time, and may still be running.
+    may_run_on_from: float | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -57,7 +58,7 @@ class Claim:
     slot: Slot | None = None
     call: CallState | None = None
     is_displaced: bool = False  # its slot was taken by a request that the server placed
-    slot_is_a_guess: bool = False  # several landed at once, so it may be running in another's slot
+    slot_is_a_guess: bool = False  # several unpinned calls landed at once, so it may be running in another's slot
     landed_as_expected: bool = True
 
 
@@ -70,7 +71,8 @@ class PendingPoll(Generic[C]):
     tick: int
     not_idle: frozenset[int]
     unpinned: tuple[tuple[C, CallState], ...]
-    awaited_slots: int | None  # newly busy slots that would prove that all have landed; None if nothing would
+    # How many newly busy slots would prove that all unpinned calls have landed; None if no number would.
+    awaited_slots: int | None
 
 
 @dataclass(slots=True)
@@ -104,7 +106,7 @@ class SlotTable(Generic[C]):
 
     @property
     def awaits_poll(self) -> bool:
-        """Something cannot go on until the server has been asked."""
+        """True if a poll is needed: an unpinned call waits or is not located yet, or a slot is not known to be idle."""
         blocks_an_unpinned_call = any(call.is_unpinned for _, call in self._waiting)
         return (
             bool(self._unpinned) or blocks_an_unpinned_call or any(slot.unsure_from is not None for slot in self.slots)
@@ -138,7 +140,11 @@ class SlotTable(Generic[C]):
         self._waiting.append((claim, call))
 
     def admit_calls(self) -> list[C]:
-        """In order of asking, so that neither pinned nor unpinned calls starve. A displaced claim sends nothing."""
+        """Marks the waiting calls that may go now as sent, and returns their claims.
+
+        Calls go in the order of asking, so that neither pinned nor unpinned calls starve. A displaced claim is returned
+        too, but its call is not marked as sent.
+        """
         admitted = []
         while self._waiting:
             claim, call = self._waiting[0]
@@ -163,7 +169,10 @@ class SlotTable(Generic[C]):
             claim.slot.has_run = True
 
     def call_ended(self, claim: C, now: float, *, clean: bool) -> None:
-        """`clean` means that the server said it is done. Otherwise it may still be working."""
+        """Records the end of a claim's call.
+
+        `clean` means that the server said it is done, and is not still working.
+        """
         call, claim.call = claim.call, None
         assert call is not None
         call.has_ended = True
@@ -204,7 +213,10 @@ class SlotTable(Generic[C]):
         return findings
 
     def _locate(self, poll: PendingPoll[C], readings: Sequence[Reading], findings: Findings[C]) -> set[Slot]:
-        """Task ids only grow, and nothing is pinned meanwhile, so the newest tasks are the unpinned ones."""
+        """Gives the unpinned calls the slots in which a poll shows that they landed, and returns those slots.
+
+        Task ids only grow, and nothing is pinned meanwhile, so the newest tasks are the unpinned calls.
+        """
         if not poll.unpinned or poll.unpinned != tuple(self._unpinned.items()):
             return set()
         calls = [call for _, call in poll.unpinned]
@@ -223,7 +235,8 @@ class SlotTable(Generic[C]):
         for claim, call in poll.unpinned:
             if not call.pins and claim.slot not in newest:
                 self._vacate(claim)
-        # Each that lands where it was steered is taken to be there; the order of the others' tasks is a guess.
+        # A call that was steered to one of these slots is taken to be there. The others are matched by order, as a
+        # guess.
         strays = [claim for claim, _ in poll.unpinned if claim.slot is None]
         unassigned = [slot for slot in newest if slot.holder is None]
         for claim, call in poll.unpinned:
@@ -242,7 +255,7 @@ class SlotTable(Generic[C]):
     def _may_have_been_taken(self, slot: Slot, reading: Reading, calls: list[CallState]) -> bool:
         if reading.task_id == slot.task_id:
             return False
-        # Calls that have ended cleanly are not what keeps a pinned slot busy.
+        # If all unpinned calls have ended cleanly, a busy slot with a running call is busy with that call.
         is_over = all(call.has_ended and call.may_run_on_from is None for call in calls)
         return not (is_over and reading.is_busy and self._is_running(slot))
 
@@ -258,7 +271,7 @@ class SlotTable(Generic[C]):
         if slot.unsure_from is not None and slot.unsure_from > poll.asked_at:
             return
         if slot.unsure_from is not None:
-            slot.used_at = max(slot.used_at, poll.asked_at)  # it may have run until now
+            slot.used_at = max(slot.used_at, poll.asked_at)  # the slot may have run until now
         slot.unsure_from, slot.may_start_late = (poll.asked_at if reading.is_busy else None), False
         if not reading.is_busy:
             slot.abandoned_tokens, slot.had_idle_work = 0, False

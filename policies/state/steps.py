@@ -11,21 +11,21 @@ from policies.state.slots import Slot
 
 class Purpose(Enum):
     FORWARD = auto()  # the client's own request
-    PREFILL = auto()  # a prefix of it: to coalesce, to steer, or to reach a point that is saved
+    PREFILL = auto()  # a prefix of the request: to coalesce, to steer, or to reach a point that is saved
     CHUNK = auto()  # a short prefix, so that other streams go on
-    ASK = auto()  # a prefix that is stopped if the slot holds less than a file
+    ASK = auto()  # a prefill that is stopped if the slot turns out to hold less than a file
     RECOMPUTE = auto()  # a prefix without the cache, after NaN
     AHEAD = auto()  # a prompt that nobody has sent yet
     SWAP = auto()  # one token, which makes the server copy the slot to its RAM cache
-    REWIND = auto()  # back to where a file must end
+    REWIND = auto()  # roll the slot back to where a file must end
     SAVE = auto()
     REFERENCE = auto()  # one token after a new file; see `cache.references`
     RESTORE = auto()
     SECURE = auto()  # a few tokens after a save or a restore, which leave the checkpoint that the next turn needs
     ERASE = auto()
     SCRUB = auto()  # part of emptying a slot of its tokens and its checkpoints
-    REPLAY = auto()  # of a reply that looks like NaN
-    CHECK = auto()  # of any other prompt, for NaN
+    REPLAY = auto()  # a check of the logits of a reply that looks like NaN
+    CHECK = auto()  # a check of any other prompt for NaN
     FLUSH = auto()  # filler over the cells that held NaN
     PROBE = auto()  # part of a calibration
 
@@ -37,21 +37,21 @@ _LABELS = {Purpose.REPLAY: "check logits", Purpose.CHECK: "check logits"}
 class Step:
     purpose: Purpose
     call: Call
-    tokens: int = 0  # that a save or a restore is for
-    kind: Kind = Kind.CONVERSATION  # of a save
-    snapshot: Snapshot | None = None  # that is restored, or gets a reference
-    slot: Slot | None = None  # the job moves there first
-    is_exclusive: bool = False  # see `scheduling.exclusion`
-    lora: str | None = None  # if not the job's own
+    tokens: int = 0  # the number of tokens that a save or a restore is for
+    kind: Kind = Kind.CONVERSATION  # the kind of snapshot that a save makes
+    snapshot: Snapshot | None = None  # the snapshot that is restored, or that gets a reference
+    slot: Slot | None = None  # the job moves to this slot first
+    is_exclusive: bool = False  # no other slot may prefill meanwhile; see `scheduling.exclusion`
+    lora: str | None = None  # the LoRA scales, if they are not the job's own
 
     @property
     def is_experiment(self) -> bool:
-        """True if it may reuse anything, since what it leaves is never reused."""
+        """True if the step may reuse any state, even an unsafe one, since what it leaves is never reused."""
         return self.purpose in (Purpose.SWAP, Purpose.SCRUB, Purpose.FLUSH, Purpose.PROBE)
 
     @property
     def label(self) -> str:
-        """As the log and the page show it."""
+        """Returns the step's name as the log and the status page show it."""
         name = _LABELS.get(self.purpose, self.purpose.name.lower())
         if isinstance(self.call, Prefill) and self.purpose is not Purpose.AHEAD and not self.is_experiment:
             return f"prefill {self.call.end}"
@@ -62,16 +62,16 @@ class Step:
 class Entry:
     step: Step
     at: float
-    tick: int  # of the slot table
+    tick: int  # the slot table's tick when the call was sent
     slot: Slot | None  # None without a pin
-    position: int = 0  # what it was expected to reuse
-    call_s: float = 0.0  # what one more call was expected to cost, when it was chosen
-    start: Start | None = None  # of a prompt, once its slot is known
-    result: Result | None = None  # None while it runs
-    is_trusted: bool = False  # it could reuse only state that is known to be right
+    position: int = 0  # the tokens that the call was expected to reuse
+    call_s: float = 0.0  # what one more call was expected to cost when this step was chosen
+    start: Start | None = None  # what a prompt starts from, once its slot is known
+    result: Result | None = None  # None while the call runs
+    is_trusted: bool = False  # the call could reuse only state that is known to be right
     prefilled_tokens: int = 0
     reply_tokens: int = 0
-    is_varied: bool = False  # as of its latest token
+    is_varied: bool = False  # the reply was varied as of its latest token
     was_varied: bool = False
     launched_at: float | None = None
     was_useless: bool = False  # a restore that the next call did not reuse
@@ -92,5 +92,5 @@ class Entry:
 
     @property
     def is_own_prefill(self) -> bool:
-        """True if the proxy computed a part of the client's prompt with it."""
+        """True if this call of the proxy computes a part of the client's prompt."""
         return isinstance(self.step.call, Prefill) and self.step.call.is_for_client

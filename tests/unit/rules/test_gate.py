@@ -320,7 +320,7 @@ def test_the_ledger_cannot_close_a_move_that_a_guard_needs(move, is_open):
 def test_the_ledger_cannot_close_the_saves_at_a_stop():
     server = server_with(held := state(text(1000)))
     step_back(server, Move.SAVE)
-    server.is_parting = True
+    server.is_shutting_down = True
     assert allows(SAVE, saving(server, held, Saving(Depth.TAIL)), server)
 
 

@@ -78,12 +78,13 @@ def test_a_slot_that_must_be_cleared_first_goes_to_the_ram_cache_if_it_is_of_use
 
 
 @pytest.mark.parametrize(
-    ("is_parting", "is_alike", "has_neighbour", "is_noted"),
+    ("is_shutting_down", "is_alike", "has_neighbour", "is_noted"),
     [(True, False, False, True), (False, False, False, False), (True, True, False, False), (True, False, True, False)],
 )
-def test_a_stop_notes_the_reference_as_a_start_will_ask_for_it(is_parting, is_alike, has_neighbour, is_noted):
+def test_a_stop_notes_the_reference_as_a_start_will_ask_for_it(is_shutting_down, is_alike, has_neighbour, is_noted):
     server = server_with(held := state(text(1000)), *[state(text(50, topic=1))] * has_neighbour, shares_pool=True)
-    server.is_parting, snapshot = is_parting, store(server, text(996), reference=Reference(7, {1: -0.5}, is_alike))
+    server.is_shutting_down = is_shutting_down
+    snapshot = store(server, text(996), reference=Reference(7, {1: -0.5}, is_alike))
     plan = call(persist._note_the_reference_from_its_file, saving(server, held, Saving(Depth.FULLY)), server)
     noting = [step.call.tokens for step in plan or () if step.snapshot and step.snapshot.name == snapshot.name]
     assert noting == [text(996) + pack([7])] * is_noted
