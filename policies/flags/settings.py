@@ -92,7 +92,7 @@ _OPTIONS = (
     _Option("--control-vector-scaled", changes_state=True),
     _Option("--control-vector-layer-range", changes_state=True),
 )
-_ADDS_UP = ("--spec-type", "--override-kv", "--control-vector", "--control-vector-scaled")
+_ADDS_UP = ("--spec-type", "--override-tensor", "--override-kv", "--control-vector", "--control-vector-scaled")
 _BY_FLAG = {flag: option for option in _OPTIONS for flag in f"{option.flags} {option.opposites or ''}".split()}
 _BY_KEY = {flag.lstrip("-"): option for flag, option in _BY_FLAG.items()} | {o.variable: o for o in _OPTIONS}
 _Assignment = tuple[str, str]  # an option's name and a value

@@ -1,5 +1,6 @@
 """The server's command, as `usher run`, `usher serve` and `usher tune` take it."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -9,11 +10,11 @@ from proxy.llama.server_command import ServerCommand
 from proxy.llama.wrappers import is_wrapper, look_inside, refuse_container, with_name_for_shell
 
 
-def read_command(words: tuple[str, ...], *, is_plain: bool = False) -> ServerCommand:
+def read_command(words: tuple[str, ...], *, is_plain: bool = False, timeout_s: float = math.inf) -> ServerCommand:
     """Reads a command's settings. A script is run until it starts the server, unless `is_plain` is set."""
     refuse_container(words)
     if (program := shutil.which(words[0])) is None:
         raise click.UsageError(f"cannot find the program {words[0]!r}")
     words = (program if Path(program).suffix else words[0], *words[1:])  # Windows finds a batch file only by its suffix
     words = with_name_for_shell(words)
-    return ServerCommand(words, look_inside(words) if not is_plain and is_wrapper(words) else None)
+    return ServerCommand(words, look_inside(words, timeout_s) if not is_plain and is_wrapper(words) else None)

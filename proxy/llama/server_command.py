@@ -89,11 +89,16 @@ class ServerCommand:
 
     def edited(self, removed: Collection[str], added: Flags) -> "ServerCommand":
         """Returns the command without some options, and with flags added. A script's own options cannot be removed."""
-        if self._is_script:
-            inner = replace(self._inner, words=[*self._inner.words, *as_words(added)])
-            other = ServerCommand([*self.words, *as_words(added)], inner)
-        else:
-            other = ServerCommand([*without_options(self.words, {*removed, *added}), *as_words(added)])
+
+        def edit(words: Sequence[str], *, is_own: bool) -> list[str]:
+            start = found.stop if (found := server_words(words)) else 0
+            kept = without_options(words[start:], {*removed, *added}) if is_own else words[start:]
+            return [*words[:start], *kept, *as_words(added)]
+
+        # Under a program such as `taskset`, the words after the server's name are its own flags too.
+        is_own = not self._is_script or (server_words(self.words) is not None and not is_server(self.words))
+        inner = replace(self._inner, words=edit(self._inner.words, is_own=is_own)) if self._is_script else None
+        other = ServerCommand(edit(self.words, is_own=is_own), inner)
         other._usage = self._usage
         return other
 

@@ -1,6 +1,7 @@
 """Commands that start llama-server by way of something else: a script, or a container."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -74,19 +75,19 @@ def find_server(pid: int, port: int) -> psutil.Process | None:
     return listening.get(port)
 
 
-def look_inside(words: Sequence[str]) -> Invocation | None:
+def look_inside(words: Sequence[str], timeout_s: float = math.inf) -> Invocation | None:
     """Runs a wrapper until it starts the server, and returns how it did so. None if that cannot be seen.
 
     The server is stopped as soon as it shows, since it downloads its model before it listens, and nobody sees this
     run's output. Only a server under another name is not known until it listens.
     """
-    address = PrivateAddress()
+    address, deadline = PrivateAddress(), time.monotonic() + timeout_s
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | system.OWN_GROUP
     options["env"] = address.environment()
     with contextlib.suppress(OSError), subprocess.Popen([*words, *address.words], **options) as process:
         group = system.ProcessGroup(process.pid)
         try:
-            while process.poll() is None:
+            while process.poll() is None and time.monotonic() < deadline:
                 was_listening = is_listening(address.port)
                 if server := find_server(process.pid, address.port) or _starting_server(process.pid, address.words):
                     return _invocation_of(server, address)

@@ -96,6 +96,15 @@ class Index:
                 raise Damaged(str(error)) from None
             raise
 
+    @classmethod
+    def copy_of(cls, path: Path) -> "Index":
+        """Reads an index into memory, so that its file is neither written nor migrated."""
+        copy = cls(None)
+        with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as source:
+            source.backup(copy._db)
+        copy._migrate()
+        return copy
+
     def _migrate(self) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:

@@ -81,9 +81,9 @@ def test_a_tiny_ubatch_is_mended_and_the_printed_command_runs(rig):
 
 
 @pytest.mark.parametrize("model", ["tiny-dense", "tiny-hybrid"])
-@pytest.mark.parametrize("kind", [ngrams.SIMPLE, ngrams.MOD])
+@pytest.mark.parametrize("kind", [ngrams.SIMPLE, f"{ngrams.SIMPLE} --spec-ngram-simple-size-m 15 -r e", ngrams.MOD])
 def test_a_trial_times_a_draft_that_is_accepted_and_one_that_is_rejected(rig, model, kind):
-    command = rig.server_command(model, "-c", 4096, "--spec-type", kind)
+    command = rig.server_command(model, "-c", 4096, "--spec-type", *kind.split())
 
     async def work(llama):
         _, sample = await gather(llama, rig.slot_dir)
@@ -91,7 +91,7 @@ def test_a_trial_times_a_draft_that_is_accepted_and_one_that_is_rejected(rig, mo
 
     trial = on_server(command, work)
     drafts = [step for step in trial.copying if step.drafted]
-    assert [step.tokens > step.drafted for step in drafts] == [True, False]
+    assert [step.tokens > step.drafted for step in drafts[:2]] == [True, False]
     assert (trial.long.tokens, trial.deep.prefill.tokens) in ((257, 64), (256, 64))
 
 

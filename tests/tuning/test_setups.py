@@ -31,6 +31,7 @@ def options_of(flags, model=MODEL, inner=None, help=HELP):
         ("--spec-type ngram-mod --spec-type draft-mtp", {"ngrams": None}, "--spec-type draft-mtp"),
         ("-md d.gguf", {"draft": Draft((MTP,), False, 3)}, "--spec-type draft-mtp --spec-draft-n-max 3"),
         ("-ngl 20 -cmoe -ot a=CPU -np 1", {"placement": Placement()}, "-np 1"),
+        ("-fa 0", {"flash_attention": "on"}, "--flash-attn on"),
     ],
 )
 def test_only_the_changed_setting_is_rewritten(flags, change, expected):
@@ -46,6 +47,20 @@ def test_only_the_changed_setting_is_rewritten(flags, change, expected):
 def test_the_context_that_a_conversation_got_is_pinned(flags, slots, context):
     options = options_of(flags, replace(MODEL, slots=slots))
     assert options.command_for(options.original).words[-2:] == ["--ctx-size", str(context)]
+
+
+def test_tensor_overrides_stay_as_they_are_when_the_layers_change():
+    options = options_of("-c 8192 -ot a=CPU -ngl 30 -ot b=CPU")
+    more = options.around(options.original, "placement", 4096)[-1]
+    assert " ".join(options.command_for(more).words[3:]) == "-ot a=CPU -ot b=CPU --n-gpu-layers 32"
+
+
+def test_flags_after_the_servers_name_are_replaced_under_a_program_such_as_taskset():
+    inner = Invocation(["llama-server", "--log-file", "mine", "-c", "4"], {})
+    command = ServerCommand(["taskset", "-c", "0", *inner.words], inner)
+    command._usage = HELP
+    edited = command.edited(["--log-file"], {"--ctx-size": "8"})
+    assert edited.words == ["taskset", "-c", "0", "llama-server", "--ctx-size", "8"] and not edited.path("--log-file")
 
 
 def test_speculation_is_parted_into_what_can_be_replayed_and_the_rest():

@@ -12,9 +12,12 @@ from proxy.llama.client import Llama
 
 PROBE_TOKENS = 64
 _ENDS = (48, 49, 50, 58, PROBE_TOKENS)  # so that batches and single tokens are both computed
+_PIECE_TOKENS = 6  # of the other batching; back ends use other kernels for so few
 _TOP_TOKENS = 20
 _MARGIN = 3  # times the distance that batching alone makes, since one measurement of that is rough
-_LEAST_TOLERANCE = 0.02  # some back ends give the same bits for any batch, and other kernels still round otherwise
+# A CPU gives the same bits for any batch, while another kernel's rounding moves 3 to 4% on SmolLM2-135M in 8 bits.
+# A cache of 4 bits, which does change answers, moves 6 to 10% there.
+_LEAST_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +30,9 @@ class Answers:
 
     @classmethod
     async def record(cls, llama: Llama, probe: Sequence[int]) -> Self:
-        whole = [await next_tokens(llama, probe[:end], reuses=False) for end in _ENDS[1:]]
-        in_steps = await _in_steps(llama, probe)
-        return cls(probe, in_steps, max(_LEAST_TOLERANCE, _MARGIN * _distance(whole, in_steps[1:])))
+        in_pieces = await _in_steps(llama, probe, (*range(_PIECE_TOKENS, _ENDS[0], _PIECE_TOKENS), *_ENDS))
+        expected = await _in_steps(llama, probe)
+        return cls(probe, expected, max(_LEAST_TOLERANCE, _MARGIN * _distance(in_pieces[-len(_ENDS) :], expected)))
 
     async def check(self, llama: Llama) -> None:
         """Leaves the probe in the slot. Raises Dropped if the answers have moved."""
@@ -46,8 +49,8 @@ async def next_tokens(llama: Llama, prompt: Sequence[int], *, reuses: bool = Tru
     return result.finite_logprobs
 
 
-async def _in_steps(llama: Llama, probe: Sequence[int]) -> list[Logprobs]:
-    return [await next_tokens(llama, probe[:end], reuses=end != _ENDS[0]) for end in _ENDS]
+async def _in_steps(llama: Llama, probe: Sequence[int], ends: Sequence[int] = _ENDS) -> list[Logprobs]:
+    return [await next_tokens(llama, probe[:end], reuses=end != ends[0]) for end in ends]
 
 
 def _distance(ours: Sequence[Logprobs], theirs: Sequence[Logprobs]) -> float:

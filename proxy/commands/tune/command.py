@@ -22,7 +22,13 @@ _ENDING_S = 2.0  # for Python's start, the last server's end and the report
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--minutes", type=click.FloatRange(min=0, min_open=True), default=30, metavar="N", help="The time limit.")
+@click.option(
+    "--minutes",
+    type=click.FloatRange(min=0, max=24 * 60, min_open=True),
+    default=30,
+    metavar="N",
+    help="The time limit.",
+)
 @click.option(
     "--json", "json_path", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write the result too."
 )
@@ -55,7 +61,7 @@ def tune(
         click.echo("{}:{:02} {}".format(*divmod(int(time.monotonic() - began), 60), text), err=True)
 
     try:
-        command = read_command(words)
+        command = read_command(words, timeout_s=minutes * 60)
         own = command.path("--slot-save-path")
         folder = own if own and own.is_dir() else slot_dir or default_slot_dir()
         tuner = Tuner(launch, command, this_machine(command), folder, say)
@@ -63,7 +69,9 @@ def tune(
     except (BadWrapper, OSError) as error:
         raise click.ClickException(str(error)) from None
     except Dropped as error:
-        raise click.ClickException(f"cannot tune this command, since {error}") from None
+        if not tuner.has_begun:
+            raise click.ClickException(f"cannot tune this command, since {error}") from None
+        say(f"The run ends here, because your own command has failed this time: {error}")
     if not tuner.has_begun:
         raise click.ClickException("the run ended before your command had been timed once. It needs more --minutes.")
     result = tuner.result()

@@ -8,7 +8,8 @@ from proxy.commands.tune.ngrams import SIMPLE, Ngrams
 from proxy.commands.tune.setups import MTP, Draft, Placement, Setup
 from proxy.llama.server_command import ServerCommand
 
-_UBATCHES = (256, 512, 1024, 2048, 4096, 8192)
+LARGEST_UBATCH = 8192
+_UBATCHES = (256, 512, 1024, 2048, 4096, LARGEST_UBATCH)
 _MARGINS_MIB = (512, 256)
 _DRAFT_LENGTHS = (1, 2, 3, 4, 6, 8, 16)
 _FIRST_DRAFT_LENGTH = 3

@@ -31,7 +31,9 @@ async def gather(llama: Llama, props: Props, context_tokens: int, folder: Path) 
     names = {Path(props.model_alias or "").name, file.name, file.stem} - {""}  # a router names a model by its stem
     markup = await Markup.read(llama)
     samples = await sample_conversations(llama, markup)
-    sample = Work(sample_requests(context_tokens), _shuffled_replies(samples), "the built-in agent workload")
+    sample = Work(
+        sample_requests(context_tokens), _shuffled_replies(samples), "the built-in agent workload", markup.enders
+    )
     try:
         counts, saved = recorded_counts(folder, names, _MAX_REQUESTS), list(_saved_tokens(folder, names))
     except (OSError, sqlite3.Error, index.NewerFormat) as error:
@@ -46,6 +48,7 @@ async def gather(llama: Llama, props: Props, context_tokens: int, folder: Path) 
         requests if has_requests else sample.requests,
         replies if has_text else sample.replies,
         f"{sizes}, and {text}" if has_requests or has_text else sample.source,
+        markup.enders,
     )
     if has_requests and has_text:
         kept = fmean(len(conversation.replies[number]) for conversation, number in replies)
@@ -62,7 +65,7 @@ def _saved_tokens(folder: Path, model_names: Collection[str]) -> Iterator[Tokens
     """Yields the latest saved conversations, without those that are an earlier state or a branch of another."""
     if not (path := folder / index.FILE_NAME).is_file():
         return
-    with contextlib.closing(index.Index(path)) as stored:
+    with contextlib.closing(index.Index.copy_of(path)) as stored:
         namespaces = {model.namespace for model in stored.models() if model.name in model_names}
         snapshots = [snapshot for snapshot, _ in stored.finished(stored.uses())]
     taken: list[Tokens] = []

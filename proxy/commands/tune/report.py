@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from proxy.commands.tune.tuner import Result
 from proxy.llama.client import Json
 
+_NOTABLE_RATIO = 0.8  # a command is not called good while a gain of this size is still possible
+
 
 def as_json(result: Result) -> Json:
     return {
@@ -33,7 +35,12 @@ def in_words(result: Result) -> Iterator[str]:
     if not result.changes:
         if result.unproven:
             yield f"With {', '.join(result.unproven)} the wait is {bounds} of yours: too small or too unsure a gain."
-        yield "Nothing faster has been found." if result.untried else "Your command is good. Nothing needs to change."
+        if result.unproven and result.interval and result.interval[0] < _NOTABLE_RATIO:
+            yield "Nothing faster has been confirmed. A longer run, or a quieter machine, would settle it."
+        else:
+            yield (
+                "Nothing faster has been found." if result.untried else "Your command is good. Nothing needs to change."
+            )
         return
     yield ""
     for flags, factor in result.changes:

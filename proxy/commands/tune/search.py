@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from proxy.commands.tune.lab import Lab, now
+from proxy.commands.tune.options import LARGEST_UBATCH
 from proxy.commands.tune.setups import Setup
 from proxy.commands.tune.trial import Size, Trial
 from proxy.commands.tune.work import Prompts, Work
@@ -33,17 +34,27 @@ class Search:
     def __init__(self, lab: Lab, work: Work, trial_s: float, say: Callable[[str], None]) -> None:
         self._lab, self._work, self._prompts, self._trial_s, self._say = lab, work, Prompts(work), trial_s, say
         self.best = lab.options.original
+        self._is_allowed: Callable[[Setup], bool] = lambda _: True
         self.size = lab.latest(self.best).size
         self.untried = set(lab.options.names)  # the settings that have options for which there was no time
         # What each value of a setting does to the wait, as a factor against the original's value.
         self.factors = {name: {getattr(self.best, name): 1.0} for name in lab.options.names}
 
+    @property
+    def open_settings(self) -> list[str]:
+        """The settings that more time might improve. Only a longer trial can judge a larger ubatch."""
+        is_limited = (
+            self.size.long <= self.best.ubatch < min(LARGEST_UBATCH, self._lab.options.model.context_tokens // 4)
+        )
+        return sorted(self.untried | ({"ubatch"} if is_limited and self._lab.options.machine.has_gpu else set()))
+
     def ratio(self, setup: Setup) -> float:
         """Estimates a setup's wait against the original's, from the factors of its settings."""
         return math.prod(factors[getattr(setup, name)] for name, factors in self.factors.items())
 
-    async def run(self, ends_at: Callable[[], float]) -> None:
+    async def run(self, ends_at: Callable[[], float], is_allowed: Callable[[Setup], bool] = lambda _: True) -> None:
         """Goes through the settings until nothing is left to try. Each round allows an option one more trial."""
+        self._is_allowed = is_allowed
         for allowed in (*range(1, _MOST_TRIALS), *[_MOST_TRIALS] * _MOST_TRIALS):
             for name in self._lab.options.names:
                 while await self._race(name, allowed, ends_at) and name in ("draft", "placement"):
@@ -56,7 +67,7 @@ class Search:
             return now() + trials * self._expected_s < ends_at()
 
         await self._fit_size(has_time)
-        options = self._lab.options.around(self.best, name, self.size.long)
+        options = [*filter(self._is_allowed, self._lab.options.around(self.best, name, self.size.long))]
         standings = {each.setup.timed_as: each for each in self._standings(options)}
         due = [
             s.setup for s in standings.values() if s.trials < allowed and s.gain + _PLAUSIBLE * s.error > _LEAST_GAIN

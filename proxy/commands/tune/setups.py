@@ -11,6 +11,9 @@ from proxy.llama.server_command import ServerCommand
 MTP = "draft-mtp"
 DEFAULT_MARGIN_MIB = 1024
 _PLACING = ("--fit", "--fit-target", "--n-gpu-layers", "--n-cpu-moe", "--cpu-moe", "--override-tensor")
+_SWITCHED = dict.fromkeys(("on", "enabled", "true", "1"), "on") | dict.fromkeys(
+    ("off", "disabled", "false", "0"), "off"
+)
 _DRAFT_MODEL = ("--spec-draft-model", "--spec-draft-hf")
 # The flags of each drafter's match, length and shortest draft, with the server's defaults.
 _NGRAM_FLAGS = {
@@ -76,7 +79,7 @@ class Setup:
         given = command.settings
         threads, batch_threads = (max(0, int(given.number(f) or 0)) or None for f in ("--threads", "--threads-batch"))
         placement = Placement(frozenset((flag, value) for flag in _PLACING if (value := given.get(flag)) is not None))
-        flash_attention = given.get("--flash-attn") or "auto"
+        flash_attention = _SWITCHED.get(given.get("--flash-attn") or "", "auto")
         return cls(threads, batch_threads, given.ubatch, flash_attention, placement, *_speculation(command))
 
     def with_value(self, name: str, value: object) -> "Setup":
@@ -105,10 +108,11 @@ class Setup:
         """Returns the command with these settings. The flags of a setting that is unchanged stay as they were typed."""
         removed: set[str] = set()
         added = dict(context_flags)
-        for name in self.changes_from(Setup.of(command)):
+        for name in self.changes_from(original := Setup.of(command)):
             removed.update(self._replaced_by(name))
             added |= self._flags_of(name, command.settings)
-        return command.edited(removed, added)
+        kept = {flag for flag, _ in self.placement.flags & original.placement.flags}  # their order matters
+        return command.edited(removed - kept, {flag: value for flag, value in added.items() if flag not in kept})
 
     def describe(self, name: str) -> str:
         """Returns the flags of one setting, or words for a setting that needs none."""

@@ -85,6 +85,7 @@ async def _turn(llama: Llama, tokens: list[int], reply_tokens: int, options: Jso
         "n_predict": reply_tokens,
         "cache_prompt": True,
         "ignore_eos": True,
+        "stop": ["\u2042\u2042"],  # which no text holds; it replaces the command's own stop words
         "return_tokens": True,
         "timings_per_token": True,
         "response_fields": ["timings", "stop"],
@@ -113,7 +114,7 @@ async def _copy(llama: Llama, tokens: list[int], drafter: Ngrams, prompts: Promp
     """
     lead, whole = drafter.match, drafter.length + 1
     parting = lead + 1 + whole + whole // 4
-    passage = prompts.take(parting + whole + 1)
+    passage = prompts.passage(parting + whole + 1)
     foreign = next(token for token in range(max(passage), -1, -1) if token not in passage)
     tokens += [*passage[:parting], foreign, *passage[parting:], *passage[:lead]]
     grammar = "root ::= " + " ".join(f"<[{token}]>" for token in passage[lead : parting + 1])

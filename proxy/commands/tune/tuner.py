@@ -51,6 +51,7 @@ class Tuner:
     _search: Search | None = None
     _fitting: list[Setup] = field(default_factory=list)  # known to hold the full context
     _too_large: list[Setup] = field(default_factory=list)
+    _unfilled: set[str] = field(default_factory=set)  # settings whose better value there was no time to test
     _dropped: list[tuple[str, str]] = field(default_factory=list)
     _pairs: list[tuple[Trial, Trial]] = field(default_factory=list)  # of the original and the winner
 
@@ -78,6 +79,7 @@ class Tuner:
 
         await search.run(filling_at)
         await self._settle(lab, search, (confirming_at() + ends_at) / 2)
+        await search.run(confirming_at, self._is_known_to_fit)  # in the time that the test of the context has left
         if search.best != lab.options.original:
             await self._confirm(lab, search, seconds / _TRIALS, ends_at)
 
@@ -90,7 +92,7 @@ class Tuner:
         ratio, interval = search.ratio(best), None
         if len(self._pairs) >= _LEAST_PAIRS:
             ratio, interval = self._confirmed_ratio(lab, best)
-        rest = sorted(search.untried), self._dropped, lab.work.source, len(lab.trials)
+        rest = sorted({*search.open_settings, *self._unfilled}), self._dropped, lab.work.source, len(lab.trials)
         if not names or (interval and (ratio > _WORTHWHILE_RATIO or interval[1] >= 1)):
             return Result(self.command.words, 1.0, interval, (), True, [flags for flags, _ in changes], *rest)
         words = lab.options.command_for(best).words
@@ -107,6 +109,7 @@ class Tuner:
                 return
             if now() + (fill_s := lab.fill_seconds(timed)) > ends_at:
                 self._too_large.append(setup)
+                self._unfilled.update(set(setup.changes_from(lab.options.original)) & set(_TAKING_MEMORY))
                 self._note_drop(
                     setup, f"no time was left to fill its context, which takes {fill_s:.0f} s; raise --minutes"
                 )

@@ -34,6 +34,7 @@ class Work:
     requests: Sequence[Request]
     replies: Sequence[tuple[Conversation, int]]  # each with its number in its conversation
     source: str  # in words, for the report
+    enders: frozenset[int]  # the tokens with which the model ends a reply
     text_share: float = 1.0  # of the tokens of replies; the rest are thoughts that the text no longer holds
 
     def half(self, which: int) -> "Work":
@@ -74,6 +75,14 @@ class Prompts:
 
     def __init__(self, work: Work) -> None:
         self._replies: Iterator[tuple[Conversation, int]] = itertools.cycle(work.replies)
+        self._enders = work.enders
+
+    def passage(self, count: int) -> list[int]:
+        """Returns so many tokens that a model can be made to say. A grammar allows none that ends a reply."""
+        tokens: list[int] = []
+        while len(tokens) < count:
+            tokens += (token for token in self.take(count) if token not in self._enders)
+        return tokens[:count]
 
     def take(self, count: int) -> list[int]:
         """Returns so many tokens, which end where a reply starts."""
