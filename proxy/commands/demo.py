@@ -8,23 +8,39 @@ from pathlib import Path
 import click
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from proxy.commands.bench.arms import FreshServer
 from proxy.commands.bench.compare import Row, Trial, compare, orderly_exit
-from proxy.commands.bench.report import FLOOR_NOTE, format_seconds, raise_on_failures
-from proxy.commands.bench.workloads import swarm
+from proxy.commands.bench.report import by_workload, format_seconds, raise_on_failures
+from proxy.commands.bench.workloads import swarm, tasks
 from proxy.commands.local.downloads import conda_server
 
 _EXTRA_MODULES = ("gguf", "huggingface_hub", "numpy", "rattler", "safetensors")
-_SLOW_BUILD = """On x86 this build uses no AVX, and is so slow on short turns that the proxy can lose time.
-Put your own llama-server on PATH to compare with that."""
+_PLAN = """Each of two workloads runs on the server alone, and then through usher. That takes about three minutes.
+  A person gives an agent four tasks, and reads each answer. The template drops thoughts, as Qwen's do.
+  A main agent gets a title and runs three sub-agents, which share a system prompt."""
+# Each workload's heading, and the figures that are shown for it.
+_ROWS = {
+    "tasks": (
+        "A person",
+        {
+            "First token after a message, median": "user_ttft_p50_seconds",
+            "Tokens waited for": "waited",
+            "Whole wait": "total_seconds",
+        },
+    ),
+    "swarm": (
+        "Sub-agents",
+        {"First token, mean": "ttft_mean_seconds", "Tokens waited for": "waited", "Whole wait": "total_seconds"},
+    ),
+}
 _NEXT_STEPS = """
 To use it with your own model and agent:
 
   usher run llama-server -m model.gguf
 
-Clients keep the address that they have. `usher connect opencode` prints a configuration for a new one.
+Clients keep the address that they have. `usher launch opencode` starts an agent on it.
 To measure your own hardware: usher bench -- llama-server -m model.gguf"""
 
 
@@ -41,14 +57,14 @@ def demo() -> None:
     with orderly_exit():
         if (server := shutil.which("llama-server")) is None:
             server = _fetch("llama-server from conda-forge", conda_server)
-            click.echo(_SLOW_BUILD)
         model = _fetch("SmolLM2-135M", smol_model)
         click.echo(f"Server: {server}\nModel:  {model}\n")
-        click.echo("A main agent gets a title and runs three sub-agents: first directly, then through usher.")
-        # Small, because two cores prefill only 80 to 200 tokens a second.
-        workload = swarm(users=1, waves=1, turns=3, main_tokens=300, shared_tokens=1500, turn_tokens=30, tools=False)
-        arms = FreshServer([server, "-m", model, "--jinja", "-c", "8192"])
-        rows = compare([Trial(workload, "direct", arms.direct), Trial(workload, "usher", arms.proxied)])
+        click.echo(_PLAN)
+        # They are small, because two cores prefill only about 200 tokens a second.
+        agents = swarm(users=1, waves=1, turns=2, main_tokens=300, shared_tokens=1500, turn_tokens=120, tools=False)
+        server_arms = FreshServer([server, "-m", model, "--jinja", "-c", "8192"])
+        arms = {"server alone": server_arms.direct, "through usher": server_arms.proxied}
+        rows = compare([Trial(workload, name, arm) for workload in (tasks(), agents) for name, arm in arms.items()])
         _print_side_by_side(rows)
         raise_on_failures(rows)
     click.echo(_NEXT_STEPS)
@@ -63,12 +79,13 @@ def _fetch(what: str, get: Callable[[], Path]) -> str:
 
 
 def _print_side_by_side(rows: Sequence[Row]) -> None:
-    table = Table("", box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_column(row.arm, justify="right")
-    table.add_row("Tokens prefilled", *(f"{row.prefilled:,}" for row in rows))
-    table.add_row(f"Times the floor of {rows[0].floor:,}", *(f"{row.over_floor:.2f}" for row in rows))
-    table.add_row("Median time to first token", *(format_seconds(row.ttft_p50_seconds) for row in rows))
-    table.add_row("p95 time to first token", *(format_seconds(row.ttft_p95_seconds) for row in rows))
-    table.add_row("Whole workload", *(format_seconds(row.total_seconds) for row in rows))
-    Console().print(table, FLOOR_NOTE)
+    columns = (Column(name, justify="right") for name in ("server alone", "through usher", "share"))
+    table = Table("", *columns, box=box.SIMPLE_HEAD)
+    for workload, (direct, proxied) in by_workload(rows).items():
+        heading, figures = _ROWS[workload]
+        table.add_row(heading, style="bold")
+        for name, field in figures.items():
+            before, after = getattr(direct, field), getattr(proxied, field)
+            shown = (format_seconds(each) if field.endswith("seconds") else f"{each:,}" for each in (before, after))
+            table.add_row(f"  {name}", *shown, f"{after / before:.0%}" if before else "-")
+    Console().print(table)

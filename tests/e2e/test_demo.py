@@ -20,9 +20,9 @@ def test_the_demo_uses_the_server_on_path_and_prefills_less_through_the_proxy(ri
     run = subprocess.run([USHER, "demo"], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert f"Server: {link}" in run.stdout
-    direct, usher = map(int, re.search(r"Tokens prefilled +(\d+) +(\d+)", run.stdout.replace(",", "")).groups())
-    assert usher < direct
-    assert "usher connect opencode" in run.stdout
+    waited = re.findall(r"Tokens waited for +(\d+) +(\d+)", run.stdout.replace(",", ""))
+    assert len(waited) == 2 and all(int(usher) < 0.8 * int(direct) for direct, usher in waited)
+    assert "usher launch opencode" in run.stdout
 
 
 def test_the_demo_names_its_missing_extra(monkeypatch):

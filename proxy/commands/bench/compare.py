@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 
 import click
 import psutil
@@ -46,6 +46,8 @@ class Row:
     ttft_p95_seconds: float
     worst_gap_seconds: float
     total_seconds: float  # without pauses
+    ttft_mean_seconds: float = math.nan
+    user_ttft_p50_seconds: float = math.nan  # after user messages, without the first
     waited_over_new: float = math.nan  # tokens waited for per new token; only where replies are really generated
     user_waited_over_new: float = math.nan  # the same for user messages alone
 
@@ -92,6 +94,8 @@ def summarize(workload: str, arm: str, runs: Sequence[Result]) -> Row:
         decode_calls=median_low(run.decode_calls for run in runs),
         ttft_p50_seconds=middle(lambda run: percentile(run.ttfts, 50)),
         ttft_p95_seconds=middle(lambda run: percentile(run.ttfts, 95)),
+        ttft_mean_seconds=middle(lambda run: fmean(run.ttfts or [math.nan])),
+        user_ttft_p50_seconds=middle(lambda run: percentile(run.user_ttfts, 50)),
         worst_gap_seconds=middle(lambda run: run.worst_gap),
         total_seconds=middle(lambda run: run.seconds),
         waited_over_new=middle(lambda run: run.over_new()),

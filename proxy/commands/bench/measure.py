@@ -32,6 +32,13 @@ class Result:
     def ttfts(self) -> list[float]:
         return [reply.ttft for reply in self.replies if not reply.error and not reply.in_background]
 
+    @property
+    def user_ttfts(self) -> list[float]:
+        """The times to the first token after each user message but the first."""
+        return [
+            each.ttft for each in self.replies[1:] if not each.error and each.body["messages"][-1]["role"] == "user"
+        ]
+
     def over_new(self, role: str | None = None) -> float:
         """Returns the tokens waited for, divided by the new tokens, which nobody could have known before.
 
@@ -113,6 +120,7 @@ async def _measure(
     waited = sum(prefilled)
     if workload.is_spoken:  # the server generates its replies, so only the first prompt and the new words need a wait
         floor = len(prompts[0]) + sum(reply.new_tokens for reply in client.replies[1:])
+    if any(turn.pause_s for turn in workload.turns):
         waited = sum(reply.waited_tokens for reply in client.replies)
     return Result(sum(prefilled), waited, floor, decode_calls, seconds, prefilled, client.replies)
 

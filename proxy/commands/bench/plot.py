@@ -11,7 +11,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from proxy.commands.bench.compare import Row
 from proxy.commands.bench.report import by_workload, format_seconds
 
-_OVER_FLOOR = ("over_floor", "tokens prefilled / floor")
+_OVER_FLOOR = ("over_floor", "tokens waited for / floor")
 _P95 = ("ttft_p95_seconds", "p95 time to first token")
 _FIRST_TOKEN = ("ttft_p95_seconds", "time to first token")
 # A workload's title, and for each chart a field of `Row` with its caption.

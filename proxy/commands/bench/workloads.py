@@ -220,6 +220,25 @@ def workday(
     return Workload("workday", InOrder(turns))
 
 
+def tasks(seed: int = 0, *, count: int = 4, pause_s: float = 6.0) -> Workload:
+    """Builds one person's tasks for any build: a message, thoughts and a tool call, its result, an answer and a pause.
+
+    The tool call is scripted into the history. A grammar makes the server give the answer, and end it by itself.
+    """
+    writer = _Writer("tasks", seed, "")
+    headers, turns = writer.session(), list[Step]()
+    messages: list[Json] = [{"role": "system", "content": writer.opening(300)}]
+    options = {"model": "local", "temperature": 0, "stream": True, "max_tokens": _REPLY_TOKENS}
+    for _ in range(count):
+        messages.append({"role": "user", "content": writer.words(40)})
+        turns.append(Turn(options | {"messages": list(messages)}, headers, pause_s=pause_s * bool(turns)))
+        messages.append(scripted(writer.words(80), "", writer.words(4), call_id := writer.identifier()))
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": writer.words(300)})
+        turns.append(Turn(options | {"messages": list(messages), "grammar": 'root ::= "Done."'}, headers))
+        messages.append({"role": "assistant", "content": "Done."})
+    return Workload("tasks", InOrder(turns))
+
+
 NAMES = ("workday", "swarm", "crowd", "history", "beside", "restart")
 
 
