@@ -28,19 +28,21 @@ from tests.tuning.stand_in import CONTEXT, HARDWARE, Run
 
 NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 POOR = ("-t 1 -ub 16", "-t 4", "--spec-type draft-simple -md {model}")
-GRID = [
-    f"-t {threads} -ub {ubatch} -fa {flash} {drafter}".strip()
-    for threads, ubatch, flash, drafter in itertools.product(
-        (2,), (128, 512), ("on", "off"), ("", NGRAMS.format(8, 15))
-    )
-] + ["-t 1", NGRAMS.format(12, 48)]
+GRID = (
+    [  # beside the defaults, which are two threads, a ubatch of 512 and flash attention
+        " ".join(flags).strip()
+        for flags in itertools.product(("", "-ub 128"), ("", "-fa off"), ("", NGRAMS.format(8, 15)))
+    ][1:]
+    + [NGRAMS.format(12, 48)]
+)
 # For each turn of a session: the lines of code that come in, and the reply's sentences, copied lines and new lines.
 WORKLOADS = {"agent": (3, 60, 6, 12, 8), "copying": (20, 10, 0, 10, 0), "thinking": (20, 5, 4, 0, 0)}
 
 
 def base_command(flags=""):
     model = str(model_path("smol-q8"))
-    return [str(server_path(DEFAULT_BUILD)), "-m", model, "-c", "4096", "-np", "1", *flags.format(model=model).split()]
+    flags = f"-c 4096 -np 1 --chat-template chatml {flags.format(model=model)}"
+    return [str(server_path(DEFAULT_BUILD)), "-m", model, *flags.split()]
 
 
 @cache
@@ -61,8 +63,10 @@ def play(endpoint, workload, seed):
         result, new = (lines[(at := rng.randrange(len(lines) - count)) : at + count] for count in (read, written))
         reply = "\n".join([*itertools.islice(thoughts, thought), *result[:copied], *new]).strip()
         messages.append({"role": "user", "content": "\n".join(result)})
+        # A reasoning budget of 0 forces the message. The thoughts are taken to open with the prompt's last token.
         forcing = {"reasoning_budget_message": reply, "reasoning_budget_start_tag": "\n", "reasoning_budget_tokens": 0}
-        body = {"messages": messages, "reasoning_budget_end_tags": ["<|im_end|>"], "max_tokens": 1000} | forcing
+        forcing |= {"reasoning_budget_end_tags": ["<|im_end|>"]}
+        body = {"messages": messages, "max_tokens": 600} | forcing
         said = endpoint.post(CHAT, body, timeout=600).json()["choices"][0]["message"]
         assert said["content"].strip().endswith(reply[-30:]), said
         messages.append(said)
@@ -99,16 +103,21 @@ def main():
 
 
 @main.command()
+def bench():
+    """Rank the grid's flags without speculation by llama-bench, which only the build from conda-forge has."""
+    options = "-t 1,2 -ub 128,512 -fa 0,1 -p 0 -n 0 -pg 256,32 -r 1 --no-warmup -o json".split()  # noqa: SIM905
+    command = [conda_server().with_name("llama-bench"), "-m", model_path("smol-q8"), *options]
+    rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    best = min(rows, key=lambda row: row["avg_ns"])
+    click.echo(f"-t {best['n_threads']} -ub {best['n_ubatch']} -fa {'on' if best['flash_attn'] else 'off'}")
+
+
+@main.command()
 def grid():
-    """Time a grid of flags, the server's defaults, and the choice of llama-bench."""
-    options = "-t 1,2 -ub 128,512 -fa 0,1 -p 0 -n 0 -pg 512,128 -r 1 -o json".split()  # noqa: SIM905
-    bench = [conda_server().with_name("llama-bench"), "-m", model_path("smol-q8"), *options]
-    best = min(json.loads(subprocess.run(bench, capture_output=True, check=True).stdout), key=lambda row: row["avg_ns"])
-    chosen = f"-t {best['n_threads']} -ub {best['n_ubatch']} -fa {'on' if best['flash_attn'] else 'off'}"
+    """Time the server's defaults and a grid of flags."""
     times = in_turns([base_command(flags) for flags in ("", *GRID)])
     rows = zip(("the defaults", *GRID), times, strict=True)
     print_markdown(["Flags", "Seconds", "Of the defaults"], ([f, f"{s:.1f}", f"{s / times[0]:.2f}"] for f, s in rows))
-    click.echo(f"llama-bench ranks first: {chosen}")
 
 
 @main.command()
@@ -119,9 +128,10 @@ def poor(best, only):
     rows = []
     for flags in [POOR[number] for number in only] or POOR:
         result = tuned(flags, 4)
-        before, after, least = in_turns([base_command(flags), result["command"], base_command(best)])
-        rows.append([flags, changes(result), result["wait_ratio"], f"{after / before:.2f}", f"{after / least:.2f}"])
-    print_markdown(["Command", "Changed", "wait_ratio", "Measured", "Over the grid's best"], rows)
+        before, after = in_turns([base_command(flags), result["command"]])
+        over_best = f"{after / session_seconds(base_command(best)):.2f}" if after >= 0.75 * before else ""
+        rows.append([flags, changes(result), result["wait_ratio"], f"{before:.1f}", f"{after / before:.2f}", over_best])
+    print_markdown(["Command", "Changed", "wait_ratio", "Seconds before", "Measured", "Over the grid's best"], rows)
 
 
 @main.command()

@@ -141,6 +141,7 @@ def test_the_work_is_what_the_proxy_has_recorded_and_saved_for_this_model(rig):
     assert other.source == "the built-in agent workload"
 
 
+@pytest.mark.parametrize("build", ["b11434"])
 @pytest.mark.parametrize("model", ["tiny-qwen", "tiny-gemma", "tiny-glm"])
 def test_replies_are_found_under_real_templates(rig, model):
     said = ["The first reply has some words in it.", "And this is the second reply, with others."]
