@@ -24,7 +24,7 @@ _MIN_CONTEXT_TOKENS = 1024
 _SPARE_TOKENS = 512  # of the context, for the probe and for the passage that is copied
 _LONGEST_SHORT_TOKENS = 256  # about a usual tool result
 _LONGEST_REPLY_TOKENS = 400
-_LONG_SHARE, _REPLY_SHARE = 0.45, 0.18  # of a trial's time
+_LONG_SHARE, _REPLY_SHARE = 0.4, 0.15  # of a trial's time
 _PATIENCE, _GRACE_S = 3, 5  # a setup may take so many times the expected time, and so much more
 
 

@@ -21,6 +21,8 @@ _MOST_TRIALS = 4  # of one option
 _PRIOR_NOISE, _PRIOR_TRIALS = 0.04, 2  # of one trial's wait, until repeats show it
 _SURE, _PLAUSIBLE = 2.0, 1.0  # in standard errors
 _RESIZE_FACTOR = 2
+_RECENT_TRIALS = 2
+_HOPELESS_FACTOR = 1.3  # a value that has been so much slower is not tried again beside other settings
 
 
 class _Standing(NamedTuple):
@@ -35,6 +37,7 @@ class Search:
         self._lab, self._work, self._prompts, self._trial_s, self._say = lab, work, Prompts(work), trial_s, say
         self.best = lab.options.original
         self._is_allowed: Callable[[Setup], bool] = lambda _: True
+        self.noise = _PRIOR_NOISE  # of one trial's wait, as repeats have shown it
         self.size = lab.latest(self.best).size
         self.untried = set(lab.options.names)  # the settings that have options for which there was no time
         # What each value of a setting does to the wait, as a factor against the original's value.
@@ -73,14 +76,17 @@ class Search:
             s.setup for s in standings.values() if s.trials < allowed and s.gain + _PLAUSIBLE * s.error > _LEAST_GAIN
         ]
         due += {each.timed_as: each for each in options if each.timed_as not in standings}.values()
-        due = [setup for setup in due if setup.timed_as not in self._lab.dropped]
+        known, hopeless = self.factors[name], _HOPELESS_FACTOR * self.factors[name][getattr(self.best, name)]
+        due = [s for s in due if s.timed_as not in self._lab.dropped and known.get(getattr(s, name), 0) < hopeless]
+        recent = {each.setup.timed_as for each in self._lab.trials[-_RECENT_TRIALS:] if each.size == self.size}
         if due and has_time(2):
-            due.insert(len(due) // 2, self.best)
+            if self.best.timed_as not in recent:  # the machine's speed drifts
+                due.insert(len(due) // 2, self.best)
             for setup in due:
                 if has_time(1):
                     await self._time(setup)
         timed = {*self._lab.dropped, *(trial.setup.timed_as for trial in self._lab.trials)}
-        if all(each.timed_as in timed for each in options):
+        if all(each.timed_as in timed or getattr(each, name) in known for each in options):
             self.untried.discard(name)
         while (leader := self._leader(name, options)) and leader.gain > _LEAST_GAIN:
             if leader.gain > _SURE * leader.error:
@@ -135,9 +141,9 @@ class Search:
         repeats = [waits(trials[0].setup) for trials in groups.values()]
         squares = sum((wait - fmean(group)) ** 2 for group in repeats for wait in group)
         freedom = sum(len(group) - 1 for group in repeats) + _PRIOR_TRIALS
-        noise, best = math.sqrt((squares + _PRIOR_TRIALS * _PRIOR_NOISE**2) / freedom), waits(self.best)
+        self.noise, best = math.sqrt((squares + _PRIOR_TRIALS * _PRIOR_NOISE**2) / freedom), waits(self.best)
         found = [
-            _Standing(setup, fmean(best) - fmean(own), noise * math.sqrt(1 / len(own) + 1 / len(best)), len(own))
+            _Standing(setup, fmean(best) - fmean(own), self.noise * math.sqrt(1 / len(own) + 1 / len(best)), len(own))
             for setup in options
             if best and (own := waits(setup))
         ]

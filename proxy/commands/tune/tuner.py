@@ -12,13 +12,14 @@ from proxy.commands.tune.launcher import Launcher
 from proxy.commands.tune.options import Machine
 from proxy.commands.tune.search import Search
 from proxy.commands.tune.setups import Setup
-from proxy.commands.tune.trial import Trial
+from proxy.commands.tune.trial import Size, Trial
 from proxy.commands.tune.work import Prompts, Work
 from proxy.llama.server_command import ServerCommand
 
 _TRIALS = 45  # that a run's time is divided into
 _CONFIRMING_SHARE, _FILLING_SHARE = 0.22, 0.4  # of the run's time
 _LEAST_PAIRS, _ENOUGH_PAIRS, _MOST_PAIRS = 2, 4, 10
+_BORROWED_PAIRS = 2
 _PRECISE = 0.03  # the half-width of an interval that more pairs need not narrow
 _WORTHWHILE_RATIO = 0.96
 _TAKING_MEMORY = ("ubatch", "flash_attention", "placement", "draft")
@@ -69,7 +70,9 @@ class Tuner:
         search = self._search = Search(lab, lab.work.half(0), seconds / _TRIALS, self.say)
 
         def confirming_at() -> float:
-            pair_s = sum(lab.seconds[lab.latest(setup)] for setup in (lab.options.original, search.best))
+            pair_s = sum(
+                lab.planned_seconds(*each) for each in _confirming_sizes(lab, search, seconds / _TRIALS).items()
+            )
             return ends_at - min(seconds / 2, max(_CONFIRMING_SHARE * seconds, _ENOUGH_PAIRS * pair_s))
 
         def filling_at() -> float:
@@ -91,7 +94,7 @@ class Tuner:
         changes = [(best.describe(name), search.factors[name][getattr(best, name)]) for name in names]
         ratio, interval = search.ratio(best), None
         if len(self._pairs) >= _LEAST_PAIRS:
-            ratio, interval = self._confirmed_ratio(lab, best)
+            ratio, interval = self._confirmed_ratio(lab, search)
         rest = sorted({*search.open_settings, *self._unfilled}), self._dropped, lab.work.source, len(lab.trials)
         if not names or (interval and (ratio > _WORTHWHILE_RATIO or interval[1] >= 1)):
             return Result(self.command.words, 1.0, interval, (), True, [flags for flags, _ in changes], *rest)
@@ -139,11 +142,9 @@ class Tuner:
         return any(setup.needs_no_more_than(each) for each in self._fitting)
 
     async def _confirm(self, lab: Lab, search: Search, trial_s: float, ends_at: float) -> None:
-        """Times the winner and the original in turns. A far slower original gets smaller trials."""
+        """Times the winner and the original in turns."""
         winner, original, prompts = search.best, lab.options.original, Prompts(lab.work.half(1))
-        sizes = {winner: search.size, original: search.size}
-        if search.ratio(winner) < 1 / 3:
-            sizes[original] = lab.size_for(original, trial_s)
+        sizes = _confirming_sizes(lab, search, trial_s)
         pair_s, expected_s = 0.0, max(lab.seconds.values())
         while len(self._pairs) < _MOST_PAIRS and now() + pair_s < ends_at:
             self.say(f"Confirming on other work, pair {len(self._pairs) + 1}")
@@ -155,20 +156,23 @@ class Tuner:
             self._pairs.append((before, after))
             pair_s = now() - began
             if len(self._pairs) >= _ENOUGH_PAIRS:
-                ratio, (_, high) = self._confirmed_ratio(lab, winner)
+                ratio, (_, high) = self._confirmed_ratio(lab, search)
                 if high / ratio < 1 + _PRECISE:
                     return
 
-    def _confirmed_ratio(self, lab: Lab, winner: Setup) -> tuple[float, tuple[float, float]]:
+    def _confirmed_ratio(self, lab: Lab, search: Search) -> tuple[float, tuple[float, float]]:
         """Returns the ratio with its interval, from a jackknife over the pairs and over the unseen text."""
 
         def log_ratio(pairs: Sequence[tuple[Trial, Trial]], work: Work) -> float:
             costs, original = lab.costs([*itertools.chain(*pairs)]), lab.options.original
-            return fmean(math.log(costs.wait(b, winner, work) / costs.wait(a, original, work)) for a, b in pairs)
+            return fmean(math.log(costs.wait(b, search.best, work) / costs.wait(a, original, work)) for a, b in pairs)
 
         pairs, count, unseen = self._pairs, len(self._pairs), lab.work.half(1)
         others = [log_ratio([*pairs[:i], *pairs[i + 1 :]], unseen.without_text(i, count)) for i in range(count)]
-        middle, width = log_ratio(pairs, unseen), _t_quantile(count - 1) * math.sqrt((count - 1) * pvariance(others))
+        # A few pairs say little about their own spread, so the search's repeats count as some more.
+        freedom, squares = count - 1 + _BORROWED_PAIRS, (count - 1) ** 2 * pvariance(others)
+        variance = (squares + _BORROWED_PAIRS * 2 * search.noise**2 / count) / freedom
+        middle, width = log_ratio(pairs, unseen), _t_quantile(freedom) * math.sqrt(variance)
         return math.exp(middle), (math.exp(middle - width), math.exp(middle + width))
 
     def _note_drop(self, setup: Setup, why: str) -> None:
@@ -178,8 +182,13 @@ class Tuner:
         self.say(f"Dropped {flags}: {why}")
 
 
+def _confirming_sizes(lab: Lab, search: Search, trial_s: float) -> dict[Setup, Size]:
+    """Returns the size of the winner's trials and of the original's, which are smaller only if it is far slower."""
+    original, is_far_slower = lab.options.original, search.ratio(search.best) < 1 / 3
+    return {search.best: search.size, original: lab.size_for(original, trial_s) if is_far_slower else search.size}
+
+
 def _t_quantile(freedom: int) -> float:
     """Returns Student's t for a 95% interval, from its series around the normal distribution. SciPy would be heavy."""
     z = NormalDist().inv_cdf(0.975)
-    series = z + (z**3 + z) / 4 / freedom + (5 * z**5 + 16 * z**3 + 3 * z) / 96 / freedom**2
-    return {1: 12.71, 2: 4.30, 3: 3.18}.get(freedom, series)
+    return z + (z**3 + z) / 4 / freedom + (5 * z**5 + 16 * z**3 + 3 * z) / 96 / freedom**2
