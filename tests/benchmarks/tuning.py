@@ -28,13 +28,9 @@ from tests.tuning.stand_in import CONTEXT, HARDWARE, Run
 
 NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 POOR = ("-t 1 -ub 16", "-t 4", "--spec-type draft-simple -md {model}")
-GRID = (
-    [  # beside the defaults, which are two threads, a ubatch of 512 and flash attention
-        " ".join(flags).strip()
-        for flags in itertools.product(("", "-ub 128"), ("", "-fa off"), ("", NGRAMS.format(8, 15)))
-    ][1:]
-    + [NGRAMS.format(12, 48)]
-)
+# Beside the defaults, which are two threads, a ubatch of 512 and flash attention.
+_VALUES = ("", "-ub 128"), ("", "-fa off"), ("", NGRAMS.format(8, 15))
+GRID = [*(" ".join(flags).strip() for flags in itertools.product(*_VALUES) if any(flags)), NGRAMS.format(12, 48)]
 # For each turn of a session: the lines of code that come in, and the reply's sentences, copied lines and new lines.
 WORKLOADS = {"agent": (3, 60, 6, 12, 8), "copying": (20, 10, 0, 10, 0), "thinking": (20, 5, 4, 0, 0)}
 

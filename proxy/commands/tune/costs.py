@@ -13,7 +13,7 @@ from proxy.commands.tune.setups import Setup
 from proxy.commands.tune.trial import Call, Step, Trial, Turn
 from proxy.commands.tune.work import Work
 
-_TIMING_NOISE = 0.03  # of one timing, as a share; it only weighs slopes against each other
+_TIMING_NOISE = 0.05  # of one timing, as a share; it only weighs slopes against each other
 _SLOPE_SPREAD = 0.5  # how far the slopes of different setups are expected to lie apart, as a share
 _LEAST_FLAT_SHARE = 0.2  # of a timing, which no slope may explain away
 
@@ -31,8 +31,11 @@ class Costs:
             threads = None if has_gpu else (setup.threads, setup.batch_threads)
             return setup.flash_attention, setup.placement.get("--n-gpu-layers"), threads
 
-        self._prefill_slope = _Slopes(trials, others, attention, lambda turn, _: _prefill_point(turn.prefill))
-        self._reply_slope = _Slopes(trials, others, attention, _reply_point)
+        def slowness(trial: Trial) -> float:
+            return 1.0 if has_gpu else trial.long.seconds / trial.long.tokens  # on a CPU, threads speed both up alike
+
+        self._prefill_slope = _Slopes(trials, others, attention, slowness, lambda turn, _: _prefill_point(turn.prefill))
+        self._reply_slope = _Slopes(trials, others, attention, slowness, _reply_point)
         self._steps: dict[Hashable, list[Step]] = defaultdict(list)
         for trial in trials:
             for turn in (trial.shallow, trial.deep):
@@ -90,31 +93,38 @@ class Costs:
 
 
 class _Slopes:
-    """The seconds that one more token of depth adds. A group with few or short trials leans on all the others."""
+    """The seconds that one more token of depth adds. A group with few or short trials leans on all the others.
+
+    Slopes are compared in units of each trial's `slowness`.
+    """
 
     def __init__(
         self,
         trials: Sequence[Trial],
         others: Sequence[Trial],
         group: Callable[[Setup], Hashable],
+        slowness: Callable[[Trial], float],
         point: Callable[[Turn, Setup], _Point],
     ) -> None:
         self._group = group
         self._weights: dict[Hashable, float] = defaultdict(float)
         self._sums: dict[Hashable, float] = defaultdict(float)
+        self._units: dict[Hashable, list[float]] = defaultdict(list)
         for key, trial in (*((group(each.setup), each) for each in trials), *((None, each) for each in others)):
             shallow, deep = point(trial.shallow, trial.setup), point(trial.deep, trial.setup)
-            span = max(1, deep.depth - shallow.depth)
+            span = max(1, deep.depth - shallow.depth) * slowness(trial)
             weight = (span / _TIMING_NOISE) ** 2 / (shallow.seconds**2 + deep.seconds**2)
             self._weights[key] += weight
             self._sums[key] += weight * (deep.seconds - shallow.seconds) / span
+            self._units[key].append(slowness(trial))
         self._overall = sum(self._sums.values()) / sum(self._weights.values())
 
     def __call__(self, setup: Setup) -> float:
         if self._overall <= 0:
             return 0.0
         prior, group = 1 / (_SLOPE_SPREAD * self._overall) ** 2, self._group(setup)
-        return max(0.0, (self._sums[group] + prior * self._overall) / (self._weights[group] + prior))
+        slope = (self._sums[group] + prior * self._overall) / (self._weights[group] + prior)
+        return max(0.0, slope) * fmean(self._units[group])
 
 
 def _flat_seconds(tokens: int, short: Call, long: Call) -> float:
