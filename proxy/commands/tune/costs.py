@@ -26,16 +26,8 @@ class _Point(NamedTuple):
 class Costs:
     def __init__(self, trials: Sequence[Trial], others: Sequence[Trial], *, has_gpu: bool) -> None:
         """Only `trials` decide how setups differ. The `others` help to find the slope that all setups share."""
-
-        def attention(setup: Setup) -> Hashable:
-            threads = None if has_gpu else (setup.threads, setup.batch_threads)
-            return setup.flash_attention, setup.placement.get("--n-gpu-layers"), threads
-
-        def slowness(trial: Trial) -> float:
-            return 1.0 if has_gpu else trial.long.seconds / trial.long.tokens  # on a CPU, threads speed both up alike
-
-        self._prefill_slope = _Slopes(trials, others, attention, slowness, lambda turn, _: _prefill_point(turn.prefill))
-        self._reply_slope = _Slopes(trials, others, attention, slowness, _reply_point)
+        self._prefill_slope = _Slopes(trials, others, lambda turn, _: _prefill_point(turn.prefill), has_gpu=has_gpu)
+        self._reply_slope = _Slopes(trials, others, _reply_point, has_gpu=has_gpu)
         self._steps: dict[Hashable, list[Step]] = defaultdict(list)
         for trial in trials:
             for turn in (trial.shallow, trial.deep):
@@ -93,38 +85,48 @@ class Costs:
 
 
 class _Slopes:
-    """The seconds that one more token of depth adds. A group with few or short trials leans on all the others.
+    """The seconds that one more token of depth adds. A kernel with few or short trials leans on all the others.
 
-    Slopes are compared in units of each trial's `slowness`.
+    On a CPU, threads speed up attention as they do a long prefill, so there the slope is kept as a share of that.
     """
 
     def __init__(
-        self,
-        trials: Sequence[Trial],
-        others: Sequence[Trial],
-        group: Callable[[Setup], Hashable],
-        slowness: Callable[[Trial], float],
-        point: Callable[[Turn, Setup], _Point],
+        self, trials: Sequence[Trial], others: Sequence[Trial], point: Callable[[Turn, Setup], _Point], *, has_gpu: bool
     ) -> None:
-        self._group = group
         self._weights: dict[Hashable, float] = defaultdict(float)
         self._sums: dict[Hashable, float] = defaultdict(float)
         self._units: dict[Hashable, list[float]] = defaultdict(list)
-        for key, trial in (*((group(each.setup), each) for each in trials), *((None, each) for each in others)):
+        for key, trial in (*((_kernel(each.setup), each) for each in trials), *((None, each) for each in others)):
             shallow, deep = point(trial.shallow, trial.setup), point(trial.deep, trial.setup)
-            span = max(1, deep.depth - shallow.depth) * slowness(trial)
+            unit = 1.0 if has_gpu else trial.long.seconds / trial.long.tokens
+            span = max(1, deep.depth - shallow.depth) * unit
             weight = (span / _TIMING_NOISE) ** 2 / (shallow.seconds**2 + deep.seconds**2)
             self._weights[key] += weight
             self._sums[key] += weight * (deep.seconds - shallow.seconds) / span
-            self._units[key].append(slowness(trial))
+            if key is not None and trial.size.long >= max(t.size.long for t in trials if _runs_alike(t, trial)):
+                self._units[_processor(trial.setup)].append(unit)
         self._overall = sum(self._sums.values()) / sum(self._weights.values())
 
     def __call__(self, setup: Setup) -> float:
         if self._overall <= 0:
             return 0.0
-        prior, group = 1 / (_SLOPE_SPREAD * self._overall) ** 2, self._group(setup)
-        slope = (self._sums[group] + prior * self._overall) / (self._weights[group] + prior)
-        return max(0.0, slope) * fmean(self._units[group])
+        prior, kernel = 1 / (_SLOPE_SPREAD * self._overall) ** 2, _kernel(setup)
+        slope = (self._sums[kernel] + prior * self._overall) / (self._weights[kernel] + prior)
+        return max(0.0, slope) * fmean(self._units[_processor(setup)])
+
+
+def _kernel(setup: Setup) -> Hashable:
+    """Setups with the same value compute attention in the same way, and in the same place."""
+    return setup.flash_attention, setup.placement.get("--n-gpu-layers")
+
+
+def _processor(setup: Setup) -> Hashable:
+    """Setups with the same value prefill at about the same speed on a CPU. A draft model's prefill is counted too."""
+    return _kernel(setup), setup.threads, setup.batch_threads, bool(setup.draft)
+
+
+def _runs_alike(one: Trial, other: Trial) -> bool:
+    return _processor(one.setup) == _processor(other.setup)
 
 
 def _flat_seconds(tokens: int, short: Call, long: Call) -> float:
