@@ -13,7 +13,7 @@ from proxy.commands.tune.answers import Answers
 from proxy.commands.tune.launcher import Dropped, launch
 from proxy.commands.tune.markup import Markup
 from proxy.commands.tune.setups import Setup
-from proxy.commands.tune.trial import Size, run_trial
+from proxy.commands.tune.trial import Size, _free_turn, run_trial
 from proxy.commands.tune.work import Prompts
 from proxy.llama.client import typed
 from proxy.llama.replies import Props
@@ -93,6 +93,18 @@ def test_a_trial_times_a_draft_that_is_accepted_and_one_that_is_rejected(rig, mo
     drafts = [step for step in trial.copying if step.drafted]
     assert [step.tokens > step.drafted for step in drafts[:2]] == [True, False]
     assert (trial.long.tokens, trial.deep.prefill.tokens) in ((257, 64), (256, 64))
+
+
+def test_a_reply_that_ngrams_draft_whole_is_followed_by_steps_without_a_draft(rig):
+    sizes = ("--spec-ngram-simple-size-n", 2, "--logit-bias", "1000+50")  # so that the model repeats one token
+    command = rig.server_command("tiny-dense", "-c", 4096, "--spec-type", ngrams.SIMPLE, *sizes)
+
+    async def work(llama):
+        _, sample = await gather(llama, rig.slot_dir)
+        setup = Setup.of(ServerCommand(command))
+        return await _free_turn(llama, [*Prompts(sample).take(100), *[1000] * 100], 30, setup)
+
+    assert sum(not step.drafted for step in on_server(command, work).steps) >= 3
 
 
 @pytest.mark.parametrize(

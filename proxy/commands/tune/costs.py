@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from proxy.commands.tune.setups import Setup
-from proxy.commands.tune.trial import Call, Step, Trial, Turn
+from proxy.commands.tune.trial import Call, Step, Trial, Turn, is_ngram_step
 from proxy.commands.tune.work import Work
 
 _TIMING_NOISE = 0.05  # of one timing, as a share; it only weighs slopes against each other
@@ -69,7 +69,7 @@ class Costs:
 
     def _reply_token_seconds(self, trial: Trial, setup: Setup, work: Work) -> float:
         token_s = self.token_seconds(trial, work.reply_depth)
-        drafts = [step for step in (*trial.deep.steps, *trial.copying) if _is_ngram_step(step, trial.setup)]
+        drafts = [step for step in (*trial.deep.steps, *trial.copying) if is_ngram_step(step, trial.setup)]
         if setup.ngrams is None or not drafts:
             return token_s
         counts, pass_s = work.drafted(setup.ngrams), self._pass_seconds(trial, trial.deep.depth)
@@ -142,12 +142,8 @@ def _speculation(setup: Setup) -> Hashable:
     return setup.draft, bool(setup.draft and setup.ngrams)
 
 
-def _is_ngram_step(step: Step, setup: Setup) -> bool:
-    return setup.ngrams is not None and step.drafted > (setup.draft.length if setup.draft else 0)
-
-
 def _usual_steps(turn: Turn, setup: Setup) -> list[Step]:
-    return [step for step in turn.steps if not _is_ngram_step(step, setup)] or turn.steps
+    return [step for step in turn.steps if not is_ngram_step(step, setup)] or turn.steps
 
 
 def _prefill_point(call: Call) -> _Point:

@@ -14,7 +14,7 @@ from proxy.commands.tune.work import Prompts
 from proxy.llama import replies
 from proxy.llama.client import Json, Llama, typed
 
-_LAST_REPLY_TOKENS = 16
+_LAST_REPLY_TOKENS, _FEWEST_PLAIN_STEPS = 16, 3
 
 
 class Size(NamedTuple):
@@ -59,12 +59,12 @@ class Trial:
 async def run_trial(llama: Llama, setup: Setup, size: Size, held: Sequence[int], prompts: Prompts) -> Trial:
     """Extends what the slot holds. No call goes back, since not every model can."""
     tokens = [*held, *prompts.take(size.short)]
-    shallow = await _turn(llama, tokens, size.reply)
+    shallow = await _free_turn(llama, tokens, size.reply, setup)
     text = prompts.take(size.long + size.short)
     tokens += text[: size.long]
     long = await llama.prefill(tokens, 0)
     tokens += text[size.long :]
-    deep = await _turn(llama, tokens, size.reply)
+    deep = await _free_turn(llama, tokens, size.reply, setup)
     await next_tokens(llama, tokens)
     copying = await _copy(llama, tokens, setup.ngrams, prompts) if setup.ngrams else []
     return Trial(setup, size, shallow, _call(long.prefilled_tokens, long.reused_tokens, long.seconds), deep, copying)
@@ -75,6 +75,19 @@ async def fill_context(llama: Llama, context_tokens: int, prompts: Prompts) -> N
     tokens = prompts.take(context_tokens - 2 * _LAST_REPLY_TOKENS)
     await _turn(llama, tokens, _LAST_REPLY_TOKENS)
     await next_tokens(llama, tokens)
+
+
+def is_ngram_step(step: Step, setup: Setup) -> bool:
+    return setup.ngrams is not None and step.drafted > (setup.draft.length if setup.draft else 0)
+
+
+async def _free_turn(llama: Llama, tokens: list[int], reply_tokens: int, setup: Setup) -> Turn:
+    """Times a turn. If n-grams have drafted nearly all of its reply, it goes on with words that they cannot draft."""
+    turn = await _turn(llama, tokens, reply_tokens)
+    if setup.ngrams and sum(not is_ngram_step(step, setup) for step in turn.steps) < _FEWEST_PLAIN_STEPS:
+        only_new = {"presence_penalty": 100, "repeat_last_n": len(tokens)}
+        turn.steps.extend((await _turn(llama, tokens, _LAST_REPLY_TOKENS, only_new)).steps)
+    return turn
 
 
 async def _turn(llama: Llama, tokens: list[int], reply_tokens: int, options: Json | None = None) -> Turn:
