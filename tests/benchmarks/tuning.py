@@ -32,7 +32,7 @@ POOR = ("-t 1 -ub 16", "-t 4", "--spec-type draft-simple -md {model}")
 _VALUES = ("", "-ub 128"), ("", "-fa off"), ("", NGRAMS.format(8, 15))
 GRID = [*(" ".join(flags).strip() for flags in itertools.product(*_VALUES) if any(flags)), NGRAMS.format(12, 48)]
 # For each turn of a session: the lines of code that come in, and the reply's sentences, copied lines and new lines.
-WORKLOADS = {"agent": (3, 60, 6, 12, 8), "copying": (20, 10, 0, 10, 0), "thinking": (20, 5, 4, 0, 0)}
+WORKLOADS = {"agent": (3, 60, 6, 12, 8), "copying": (10, 6, 0, 6, 0), "thinking": (10, 4, 3, 0, 0)}
 
 
 def base_command(flags=""):
@@ -150,7 +150,8 @@ def text(flags, minutes):
             port = free_port()
             command = [USHER, "serve", "--listen", str(port), "--slot-dir", folder, "--", *base_command(flags)]
             with Proxy(command, port, Path(folder, "log"), READY) as proxy:
-                play(proxy, workload, seed=0)
+                for seed in (-1, -2):
+                    play(proxy, workload, 100 + seed)
             result = tuned(flags, minutes, folder)
         drafters = [base_command(f"{flags} {each}") for each in ("", NGRAMS.format(8, 15), NGRAMS.format(12, 48))]
         plain, *others = in_turns(drafters + [result["command"]] * bool(result["changes"]), workload)
