@@ -42,7 +42,7 @@ def in_words(result: Result) -> Iterator[str]:
                 "Nothing faster has been found." if result.untried else "Your command is good. Nothing needs to change."
             )
         return
-    yield ""
+    yield "\nWhat each change gained in the search, which is rougher than the total below:"
     for flags, factor in result.changes:
         yield f"  {factor:.2f} of the wait  {flags}"
     yield ""
