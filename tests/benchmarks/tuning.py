@@ -141,17 +141,18 @@ def steady(best, runs, minutes):
 
 @main.command()
 @click.option("--flags", default="", help="The grid's best flags without speculation.")
-@click.option("--minutes", default=2.0)
-def text(flags, minutes):
+@click.option("--minutes", default=4.0)
+@click.option("--only", type=click.Choice(["copying", "thinking"]), multiple=True)
+def text(flags, minutes, only):
     """Record a workload through the proxy, tune by it, and time other sessions of its kind."""
     rows = []
-    for workload in ("copying", "thinking"):
+    for workload in only or ("copying", "thinking"):
         with tempfile.TemporaryDirectory() as folder:
             port = free_port()
             command = [USHER, "serve", "--listen", str(port), "--slot-dir", folder, "--", *base_command(flags)]
             with Proxy(command, port, Path(folder, "log"), READY) as proxy:
-                for seed in (-1, -2):
-                    play(proxy, workload, 100 + seed)
+                for seed in (99, 98):
+                    play(proxy, workload, seed)
             result = tuned(flags, minutes, folder)
         drafters = [base_command(f"{flags} {each}") for each in ("", NGRAMS.format(8, 15), NGRAMS.format(12, 48))]
         plain, *others = in_turns(drafters + [result["command"]] * bool(result["changes"]), workload)
