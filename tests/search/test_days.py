@@ -17,7 +17,7 @@ def assert_no_loss(day):
 
 @pytest.mark.parametrize("is_at_once", [False, True], ids=["lone", "several"])
 def test_seeded_days(is_at_once):
-    """One day in 25 or so still has a loss, of the kinds in docs/caching.md. The old faults showed in most days."""
+    """Some days still have a loss, of the kinds in docs/caching.md. The old faults showed in most days."""
     outcomes = [simulated.play(day_of(number, is_at_once), is_verbose=True) for number in range(20)]
     lost = [outcome for outcome in outcomes if outcome.losses]
     assert all(outcome.is_valid for outcome in outcomes)
