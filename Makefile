@@ -24,8 +24,9 @@ rig: .venv/dev
 	$(BIN)/python -m tests.rig b11434
 
 test-offline: .venv/dev
-	$(PYTEST) tests/unit tests/sim tests/search tests/tuning -m "not slow" \
+	$(PYTEST) tests/unit tests/sim tests/search -m "not slow" \
 		--cov policies --cov-branch --cov-fail-under 90 --cov-report term:skip-covered
+	$(PYTEST) tests/tuning # apart, since tracing for coverage makes its long runs many times slower
 
 test-safety: rig
 	$(PYTEST) $(SAFETY) -m "slow and not extended"
