@@ -61,7 +61,8 @@ class Lab:
         return Costs(trials or self.trials, others, has_gpu=self.options.machine.has_gpu)
 
     def latest(self, setup: Setup) -> Trial:
-        return next(trial for trial in reversed(self.trials) if trial.setup.timed_as == setup.timed_as)
+        """Returns the setup's last trial. One that combines values and has none gets that of the most similar setup."""
+        return min(reversed(self.trials), key=lambda trial: len(trial.setup.timed_as.changes_from(setup.timed_as)))
 
     def size_for(self, setup: Setup, seconds: float) -> Size:
         """Returns the largest trial that a setup which has been timed can run in about so many seconds."""
