@@ -14,13 +14,14 @@ def test_what_a_log_does_not_show_is_not_called_clean(rig, level):
         server.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1}).raise_for_status()
     server.stop()
     report = diagnose("--log", server.log)
+    found = set(report.found) - {"cold-prompts"}  # the first prompt is one
     if level == 4:
-        assert set(report.found) == {"forced-reprocessing", *(["split-batches"] if rig.build == "b9864" else [])}
+        assert found == {"forced-reprocessing", *(["split-batches"] if rig.build == "b9864" else [])}
         assert not report.not_checked
     elif rig.build == "b9222":
-        assert (set(report.found), set(report.not_checked)) == ({"forced-reprocessing"}, {"split-batches"})
+        assert (found, set(report.not_checked)) == ({"forced-reprocessing"}, {"split-batches"})
     else:
-        assert not report.passed
+        assert not {"slow-cache-update", "forced-reprocessing", "split-batches"} & set(report.passed)
         assert all(
             "-lv 4" in report.not_checked[name]["reason"] for name in ("forced-reprocessing", "slow-cache-update")
         )
