@@ -10,7 +10,7 @@ from typing import Self
 from policies.flags.presets import PRESETS
 
 PREDICTION_PORT = "AIP_HTTP_PORT"  # under AIP_MODE=PREDICTION, this variable overrides even --port
-_TRUE = ("on", "enabled", "true", "1")
+ON_WORDS, OFF_WORDS = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 _DEFAULT_UBATCH, _DEFAULT_BATCH, _DEFAULT_SLOTS = 512, 2048, 4
 _INI_LINE = re.compile(r"\[[ \t]*(?P<section>[^]]*?)[ \t]*\]|(?P<key>[\w.-]+)[ \t]*=[ \t]*(?P<value>[^;#]*)")
 
@@ -234,4 +234,4 @@ def _sections(text: str) -> dict[str, list[_Assignment]]:
 
 def _switch(option: _Option, spelled: str, value: str) -> str:
     is_opposite = spelled.lstrip("-") in (flag.lstrip("-") for flag in (option.opposites or "").split())
-    return "1" if (value in _TRUE) != is_opposite else "0"
+    return "1" if (value in ON_WORDS) != is_opposite else "0"

@@ -161,6 +161,11 @@ class ServerCommand:
         return recommended_flags(self.settings, slot_dir, has_window=has_window, offered=self.offered_flags)
 
     @property
+    def flags_against_tls(self) -> Flags:
+        """The flags that blank the command's key and certificate, since a private port has no TLS."""
+        return {flag: "" for flag in ("--ssl-key-file", "--ssl-cert-file") if self.settings.get(flag)}
+
+    @property
     def is_only_on_sockets(self) -> bool:
         """Tells whether nothing but the permissions of Unix sockets keeps others from using the server."""
         has_keys = self.settings.get("--api-key") or self.settings.get("--api-key-file")

@@ -70,8 +70,7 @@ class ManagedServer:
 
     def _flags_to_add(self, model_path: str | None = None) -> Flags:
         flags = self.command.flags_to_add(self._slot_dir_name, model_path) if self._slot_dir else {}
-        plain = ("--ssl-key-file", "--ssl-cert-file")  # the private port has no TLS
-        return flags | {flag: "" for flag in plain if self.command.settings.get(flag)}
+        return flags | self.command.flags_against_tls
 
     def _new_secret(self) -> SecretPath:
         """Makes the secret prefix that hides the slot routes, or all routes if the user's command opens no port.

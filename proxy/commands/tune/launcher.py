@@ -10,7 +10,6 @@ from typing import IO, Protocol
 
 import psutil
 
-from policies.flags.recommended import Flags
 from proxy import system
 from proxy.commands.tune.options import Machine
 from proxy.llama.client import Llama, ServerError, bearer, open_session
@@ -35,8 +34,8 @@ class Launcher(Protocol):
 async def launch(command: ServerCommand) -> AsyncIterator[Llama]:
     """Starts the command with the flags that `usher run` would add, so that it is timed as it will run."""
     address, given = PrivateAddress(), command.settings
-    plain: Flags = {flag: "" for flag in ("--ssl-key-file", "--ssl-cert-file") if given.get(flag)}
-    words = [*command.edited(_WRITING_OPTIONS, command.flags_to_add(None) | plain).without_address(), *address.words]
+    added = command.flags_to_add(None) | command.flags_against_tls
+    words = [*command.edited(_WRITING_OPTIONS, added).without_address(), *address.words]
     environment = {name: value for name, value in address.environment().items() if name != _WRITING_VARIABLE}
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(

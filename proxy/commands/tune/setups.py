@@ -4,16 +4,14 @@ from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from policies.flags.recommended import Flags, as_words
-from policies.flags.settings import ServerSettings
+from policies.flags.settings import OFF_WORDS, ON_WORDS, ServerSettings
 from proxy.commands.tune.ngrams import MOD, SIMPLE, Ngrams
 from proxy.llama.server_command import ServerCommand
 
 MTP = "draft-mtp"
 DEFAULT_MARGIN_MIB = 1024
 _PLACING = ("--fit", "--fit-target", "--n-gpu-layers", "--n-cpu-moe", "--cpu-moe", "--override-tensor")
-_SWITCHED = dict.fromkeys(("on", "enabled", "true", "1"), "on") | dict.fromkeys(
-    ("off", "disabled", "false", "0"), "off"
-)
+_SWITCHED = dict.fromkeys(ON_WORDS, "on") | dict.fromkeys(OFF_WORDS, "off")
 _DRAFT_MODEL = ("--spec-draft-model", "--spec-draft-hf")
 # The flags of each drafter's match, length and shortest draft, with the server's defaults.
 _NGRAM_FLAGS = {
