@@ -4,6 +4,8 @@ A token costs what it costs at depth 0, plus a slope for each earlier token that
 than a trial, so one trial's slope would be mostly noise. Setups that compute attention alike therefore share theirs.
 """
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from statistics import fmean
@@ -13,7 +15,7 @@ from proxy.commands.tune.setups import Setup
 from proxy.commands.tune.trial import Call, Step, Trial, Turn, is_ngram_step
 from proxy.commands.tune.work import Work
 
-_TIMING_NOISE = 0.05  # of one timing, as a share; it only weighs slopes against each other
+_PRIOR_NOISE, _PRIOR_TRIALS = 0.05, 4  # the noise of one timing, as a share, until the slopes of repeats show it
 _SLOPE_SPREAD = 0.5  # how far the slopes of different setups are expected to lie apart, as a share
 _LEAST_FLAT_SHARE = 0.2  # of a timing, which no slope may explain away
 
@@ -23,22 +25,37 @@ class _Point(NamedTuple):
     seconds: float  # of one prefilled token, or of one pass of a reply
 
 
+class _Slope(NamedTuple):
+    value: float
+    weight: float  # the variance of one timing's share, over the variance of this value
+
+
 class Costs:
     def __init__(self, trials: Sequence[Trial], others: Sequence[Trial], *, has_gpu: bool) -> None:
         """Only `trials` decide how setups differ. The `others` help to find the slope that all setups share."""
         self._prefill_slope = _Slopes(trials, others, lambda turn, _: _prefill_point(turn.prefill), has_gpu=has_gpu)
         self._reply_slope = _Slopes(trials, others, _reply_point, has_gpu=has_gpu)
-        self._steps: dict[Hashable, list[Step]] = defaultdict(list)
-        for trial in trials:
-            for turn in (trial.shallow, trial.deep):
-                self._steps[_speculation(trial.setup)] += _usual_steps(turn, trial.setup)
+        self._passes_per_token: dict[Hashable, float] = {}
+        for key, group in _grouped(trials, _speculation).items():
+            steps = [s for each in group for turn in (each.shallow, each.deep) for s in _usual_steps(turn, each.setup)]
+            self._passes_per_token[key] = sum(s.passes for s in steps) / sum(s.tokens for s in steps)
+        self.wait = functools.cache(self._wait)  # a search asks for the same waits again and again
 
-    def wait(self, trial: Trial, setup: Setup, work: Work) -> float:
+    def _wait(self, trial: Trial, setup: Setup, work: Work) -> float:
         """Estimates the seconds of all the work under a setup, from one trial that is timed as that setup."""
         short, long = self._flat_calls(trial)
         prefill_s = sum(count * _flat_seconds(size, short, long) for size, count in work.prefill_sizes.items())
         prefill_s += self._prefill_slope(setup) * work.prefill_cells
         return prefill_s + work.reply_tokens * self._reply_token_seconds(trial, setup, work)
+
+    def doubt(self, trial: Trial, other: Setup, work: Work) -> float:
+        """Returns the error in seconds that the slopes add to a trial's wait, when it is compared with another setup's.
+
+        All repeats of a setup use the same slopes, so this error does not show in their spread.
+        """
+        reply_cells = work.reply_tokens * abs(work.reply_depth - fmean((trial.shallow.depth, trial.deep.depth)))
+        prefill_s = self._prefill_slope.error(trial.setup, other) * work.prefill_cells
+        return math.hypot(prefill_s, self._reply_slope.error(trial.setup, other) * reply_cells)
 
     def prefill_seconds(self, trial: Trial, tokens: int) -> float:
         """Estimates the time to prefill so many tokens into an empty slot."""
@@ -46,8 +63,7 @@ class Costs:
 
     def token_seconds(self, trial: Trial, depth: float) -> float:
         """Estimates the time of a token of a reply that no n-gram drafts."""
-        steps = self._steps[_speculation(trial.setup)]
-        return self._pass_seconds(trial, depth) * sum(s.passes for s in steps) / sum(s.tokens for s in steps)
+        return self._pass_seconds(trial, depth) * self._passes_per_token[_speculation(trial.setup)]
 
     def _flat_calls(self, trial: Trial) -> tuple[Call, Call]:
         """Returns the trial's short and long prefill as they would be without attention."""
@@ -93,26 +109,54 @@ class _Slopes:
     def __init__(
         self, trials: Sequence[Trial], others: Sequence[Trial], point: Callable[[Turn, Setup], _Point], *, has_gpu: bool
     ) -> None:
-        self._weights: dict[Hashable, float] = defaultdict(float)
-        self._sums: dict[Hashable, float] = defaultdict(float)
-        self._units: dict[Hashable, list[float]] = defaultdict(list)
-        for key, trial in (*((_kernel(each.setup), each) for each in trials), *((None, each) for each in others)):
+        def unit(trial: Trial) -> float:
+            return 1.0 if has_gpu else trial.long.seconds / trial.long.tokens
+
+        def measured(trial: Trial) -> _Slope:
             shallow, deep = point(trial.shallow, trial.setup), point(trial.deep, trial.setup)
-            unit = 1.0 if has_gpu else trial.long.seconds / trial.long.tokens
-            span = max(1, deep.depth - shallow.depth) * unit
-            weight = (span / _TIMING_NOISE) ** 2 / (shallow.seconds**2 + deep.seconds**2)
-            self._weights[key] += weight
-            self._sums[key] += weight * (deep.seconds - shallow.seconds) / span
-            if key is not None and trial.size.long >= max(t.size.long for t in trials if _runs_alike(t, trial)):
-                self._units[_processor(trial.setup)].append(unit)
-        self._overall = sum(self._sums.values()) / sum(self._weights.values())
+            span = max(1, deep.depth - shallow.depth) * unit(trial)
+            return _Slope((deep.seconds - shallow.seconds) / span, span**2 / (shallow.seconds**2 + deep.seconds**2))
+
+        kernels = {key: [*map(measured, group)] for key, group in _grouped(trials, _kernel).items()}
+        self._own = {key: _pooled(slopes) for key, slopes in kernels.items()}
+        squares = sum(s.weight * (s.value - self._own[key].value) ** 2 for key in kernels for s in kernels[key])
+        freedom = len(trials) - len(kernels) + _PRIOR_TRIALS
+        self._noise = math.sqrt((squares + _PRIOR_TRIALS * _PRIOR_NOISE**2) / freedom)
+        self._overall = _pooled([*self._own.values(), *map(measured, others)]).value
+        self._unit_noise = 0.0 if has_gpu else self._noise
+        self._units: dict[Hashable, list[float]] = {}
+        for key, group in _grouped(trials, _processor).items():
+            longest = max(trial.size.long for trial in group)
+            self._units[key] = [unit(trial) for trial in group if trial.size.long == longest]
 
     def __call__(self, setup: Setup) -> float:
+        return max(0.0, self._in_units(setup).value) * fmean(self._units[_processor(setup)])
+
+    def error(self, setup: Setup, other: Setup) -> float:
+        """Returns the standard error of a setup's slope, without the part that another setup's slope has too."""
+        units = self._units[_processor(setup)]
+        of_kernel = self._noise / math.sqrt(self._in_units(setup).weight) * fmean(units)
+        of_unit = self._unit_noise / math.sqrt(len(units)) * self(setup)
+        is_same_kernel, is_same_processor = _kernel(setup) == _kernel(other), _processor(setup) == _processor(other)
+        return math.hypot(0 if is_same_kernel else of_kernel, 0 if is_same_processor else of_unit)
+
+    def _in_units(self, setup: Setup) -> _Slope:
+        own = self._own[_kernel(setup)]
         if self._overall <= 0:
-            return 0.0
-        prior, kernel = 1 / (_SLOPE_SPREAD * self._overall) ** 2, _kernel(setup)
-        slope = (self._sums[kernel] + prior * self._overall) / (self._weights[kernel] + prior)
-        return max(0.0, slope) * fmean(self._units[_processor(setup)])
+            return own._replace(value=0.0)
+        return _pooled([own, _Slope(self._overall, (self._noise / (_SLOPE_SPREAD * self._overall)) ** 2)])
+
+
+def _pooled(slopes: Sequence[_Slope]) -> _Slope:
+    weight = sum(each.weight for each in slopes)
+    return _Slope(sum(each.value * each.weight for each in slopes) / weight, weight)
+
+
+def _grouped(trials: Sequence[Trial], key: Callable[[Setup], Hashable]) -> dict[Hashable, list[Trial]]:
+    groups: dict[Hashable, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        groups[key(trial.setup)].append(trial)
+    return groups
 
 
 def _kernel(setup: Setup) -> Hashable:
@@ -123,10 +167,6 @@ def _kernel(setup: Setup) -> Hashable:
 def _processor(setup: Setup) -> Hashable:
     """Setups with the same value prefill at about the same speed on a CPU. A draft model's prefill is counted too."""
     return _kernel(setup), setup.threads, setup.batch_threads, bool(setup.draft)
-
-
-def _runs_alike(one: Trial, other: Trial) -> bool:
-    return _processor(one.setup) == _processor(other.setup)
 
 
 def _flat_seconds(tokens: int, short: Call, long: Call) -> float:

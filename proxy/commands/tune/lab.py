@@ -39,6 +39,7 @@ class Lab:
         self.trials: list[Trial] = []
         self.seconds: dict[Trial, float] = {}  # how long each trial took, with its start
         self.dropped: dict[Setup, str] = {}
+        self._costs: Costs | None = None
         self.on_drop: Callable[[Setup, str], None] = lambda *_: None
 
     @classmethod
@@ -55,10 +56,15 @@ class Lab:
             lab._keep(await run_trial(llama, lab.options.original, SMALLEST, answers.probe, Prompts(sample)), began)
         return lab
 
-    def costs(self, trials: Sequence[Trial] = ()) -> Costs:
-        """Fits the cost model, to these trials if any are given."""
-        others = [each for each in self.trials if trials and each not in trials]
-        return Costs(trials or self.trials, others, has_gpu=self.options.machine.has_gpu)
+    @property
+    def costs(self) -> Costs:
+        """The cost model of all trials so far."""
+        self._costs = self._costs or self.costs_of(self.trials)
+        return self._costs
+
+    def costs_of(self, trials: Sequence[Trial]) -> Costs:
+        others = [each for each in self.trials if each not in trials]
+        return Costs(trials, others, has_gpu=self.options.machine.has_gpu)
 
     def latest(self, setup: Setup) -> Trial:
         """Returns the setup's last trial. One that combines values and has none gets that of the most similar setup."""
@@ -66,7 +72,7 @@ class Lab:
 
     def size_for(self, setup: Setup, seconds: float) -> Size:
         """Returns the largest trial that a setup which has been timed can run in about so many seconds."""
-        trial, costs, room = self.latest(setup), self.costs(), (self.options.model.context_tokens - _SPARE_TOKENS) // 2
+        trial, costs, room = self.latest(setup), self.costs, (self.options.model.context_tokens - _SPARE_TOKENS) // 2
         # A trial that is short beside its start and its checks would save little time, and would miss large batches.
         seconds = max(seconds - self.start_s, 2 * (self.start_s + 3 * costs.prefill_seconds(trial, PROBE_TOKENS)))
         sizes = (base << shift for shift in range(12) for base in (SMALLEST.long, SMALLEST.long * 3 // 2))
@@ -81,13 +87,13 @@ class Lab:
 
     def planned_seconds(self, setup: Setup, size: Size) -> float:
         """Estimates how long a trial of this size takes, for a setup that has been timed."""
-        trial, costs = self.latest(setup), self.costs()
+        trial, costs = self.latest(setup), self.costs
         prefills = (PROBE_TOKENS, size.short, size.long, size.short, size.short)
         prefill_s = sum(costs.prefill_seconds(trial, tokens) for tokens in prefills)
         return self.start_s + prefill_s + 2 * size.reply * costs.token_seconds(trial, size.long)
 
     def fill_seconds(self, trial: Trial) -> float:
-        return self.start_s + self.costs().prefill_seconds(trial, self.options.model.context_tokens)
+        return self.start_s + self.costs.prefill_seconds(trial, self.options.model.context_tokens)
 
     async def time(self, setup: Setup, size: Size, prompts: Prompts, expected_s: float) -> Trial | None:
         """Runs one trial on a fresh server. Returns None if the setup has been dropped for it."""
@@ -115,6 +121,7 @@ class Lab:
 
     def _keep(self, trial: Trial, began: float) -> Trial:
         self.trials.append(trial)
+        self._costs = None
         self.seconds[trial] = now() - began
         return trial
 

@@ -130,7 +130,7 @@ class Search:
 
     def _standings(self, options: list[Setup]) -> list[_Standing]:
         """Ranks the options that have been timed at the present size, the worst first."""
-        costs, groups = self._lab.costs(), defaultdict[Setup, list[Trial]](list)
+        costs, groups = self._lab.costs, defaultdict[Setup, list[Trial]](list)
         for trial in self._lab.trials:
             if trial.size == self.size and trial.setup.timed_as not in self._lab.dropped:
                 groups[trial.setup.timed_as].append(trial)
@@ -138,13 +138,18 @@ class Search:
         def waits(setup: Setup) -> list[float]:
             return [math.log(costs.wait(trial, setup, self._work)) for trial in groups.get(setup.timed_as, ())]
 
+        def doubt(setup: Setup, other: Setup) -> float:
+            return costs.doubt(groups[setup.timed_as][-1], other, self._work)
+
         repeats = [waits(trials[0].setup) for trials in groups.values()]
         squares = sum((wait - fmean(group)) ** 2 for group in repeats for wait in group)
         freedom = sum(len(group) - 1 for group in repeats) + _PRIOR_TRIALS
         self.noise, best = math.sqrt((squares + _PRIOR_TRIALS * _PRIOR_NOISE**2) / freedom), waits(self.best)
-        found = [
-            _Standing(setup, fmean(best) - fmean(own), self.noise * math.sqrt(1 / len(own) + 1 / len(best)), len(own))
-            for setup in options
-            if best and (own := waits(setup))
-        ]
+
+        def standing(setup: Setup, own: list[float]) -> _Standing:
+            of_slopes = doubt(setup, self.best) / math.exp(fmean(own)), doubt(self.best, setup) / math.exp(fmean(best))
+            error = math.hypot(self.noise * math.sqrt(1 / len(own) + 1 / len(best)), *of_slopes)
+            return _Standing(setup, fmean(best) - fmean(own), error, len(own))
+
+        found = [standing(setup, own) for setup in options if best and (own := waits(setup))]
         return sorted(found, key=lambda each: each.gain)

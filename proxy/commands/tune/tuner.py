@@ -164,7 +164,7 @@ class Tuner:
         """Returns the ratio with its interval, from a jackknife over the pairs and over the unseen text."""
 
         def log_ratio(pairs: Sequence[tuple[Trial, Trial]], work: Work) -> float:
-            costs, original = lab.costs([*itertools.chain(*pairs)]), lab.options.original
+            costs, original = lab.costs_of([*itertools.chain(*pairs)]), lab.options.original
             return fmean(math.log(costs.wait(b, search.best, work) / costs.wait(a, original, work)) for a, b in pairs)
 
         pairs, count, unseen = self._pairs, len(self._pairs), lab.work.half(1)
