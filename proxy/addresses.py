@@ -8,7 +8,10 @@ SERVER_PORTS = (8080, 9931)  # llama-server's default port, and the one that it 
 
 
 def upstream_url(text: str) -> str:
-    """Returns the server's root URL. The text may lack a scheme, and may end in `/` or `/v1`."""
+    """Turns a server address that a user typed into the server's root URL, or raises ValueError if it is malformed.
+
+    The text may lack a scheme, and may end in `/` or `/v1`.
+    """
     typed = text.strip()
     try:
         url = URL(typed if "://" in typed else f"http://{typed}")
@@ -43,7 +46,7 @@ def is_listening(port: int) -> bool:
 
 
 def first_listening(*ports: int) -> str:
-    """Returns the loopback URL of the first port that is in use, or of the first port if none is."""
+    """Returns `http://127.0.0.1:PORT` for the first of `ports` on which something listens, or else for the first."""
     return f"http://127.0.0.1:{next(filter(is_listening, ports), ports[0])}"
 
 

@@ -43,14 +43,17 @@ if sys.platform == "win32":
         return _WANTED_FILES
 
     def user_id() -> int:
-        """Returns the owner that `stat` gives this user's files, which on Windows is 0 for everyone."""
+        """Returns the user id that `stat` reports for this user's files, which on Windows is 0 for everyone."""
         return 0
 
     def user_cache() -> Path:
         return Path(os.environ["LOCALAPPDATA"])
 
     def changed_ns(path: Path) -> int:
-        """Returns when the file last changed in any way. On Windows `st_ctime` is only when the file was made."""
+        """Returns when a file's content or metadata last changed, in nanoseconds since 1970.
+
+        It asks the kernel, since on Windows `st_ctime` is only when the file was made.
+        """
         times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO, in steps of 100 ns since 1601
         with path.open("rb") as file:
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
@@ -59,7 +62,7 @@ if sys.platform == "win32":
         return int(times[3]) * 100 - 11_644_473_600 * 10**9
 
     def short_path(path: Path) -> Path:
-        """Returns the 8.3 form of an existing path, or the path itself where its volume keeps none."""
+        """Returns Windows' short (8.3) form of an existing path, or the path itself if its volume keeps none."""
         short = ctypes.create_unicode_buffer(32768)
         return Path(short.value) if _kernel.GetShortPathNameW(str(path), short, len(short)) else path
 
@@ -88,7 +91,10 @@ if sys.platform == "win32":
             _kernel.CloseHandle(process)
 
         def note_members(self) -> None:
-            """Does nothing, since a job object tracks its processes by itself."""
+            """Does nothing, since Windows tracks a server's child processes by itself, in a job object.
+
+            The version for other systems records the children here, so that they can be stopped with the server.
+            """
 
         def ask_to_end(self) -> None:
             with contextlib.suppress(OSError):
@@ -158,7 +164,10 @@ else:
             os.close(watched)
 
         def note_members(self) -> None:
-            """Records the session's new process groups, since programs such as `timeout` start a group of their own."""
+            """Records new process groups in a started program's Unix session, so that they are stopped with it.
+
+            Programs such as `timeout` start a group of their own.
+            """
             for pid in () if self._pipe.closed else psutil.pids():
                 with contextlib.suppress(OSError):
                     if pid and os.getsid(pid) == self._session and (group := os.getpgid(pid)) not in self._groups:
@@ -180,10 +189,10 @@ else:
 
 
 def find_program(name: str) -> list[str] | None:
-    """Returns the words that start a program on the PATH, or None if there is no such program.
+    """Returns the command line, as a list, that starts the named program on the PATH, or None if there is none.
 
-    On Windows npm installs a batch file, whose arguments cmd.exe would parse again. So the words name the program that
-    the batch file would start.
+    On Windows npm installs a batch file, whose arguments cmd.exe would parse again. So the command names the program
+    that the batch file would start.
     """
     if (found := shutil.which(name)) is None:
         return None
@@ -215,7 +224,7 @@ def exclude_from_backups(path: Path) -> None:
 
 
 def started_at(process: psutil.Process) -> float:
-    """Returns the latest time at which a process can have started.
+    """Returns a process's start time as a Unix timestamp, rounded up so that it is never before the true start.
 
     On Linux psutil counts whole clock ticks, from a boot time that is cut to whole seconds.
     """

@@ -92,7 +92,7 @@ class App:
         return not self.is_draining and any(each.is_ready and not each.is_starting for each in self.fleet.upstreams)
 
     async def wait_until_tested(self) -> None:
-        """Returns once a server is ready, and no test of a model is running."""
+        """Waits until a server is ready, and the proxy's short test of each newly loaded model has ended."""
         while not self._is_ready or any(each.is_testing_a_model for each in self.fleet.upstreams):
             await asyncio.sleep(_LOOK_S)
 
@@ -193,9 +193,9 @@ class App:
                 self._history.add(trace, status.lasting_record(trace))
 
     def _note_wrong_url(self, request: web.Request) -> None:
-        """Puts a 404 for a generation route on the page and in the log, with advice on the client's base URL.
+        """Reports a client's wrong base URL on the status page and in the log, after the client has got a 404.
 
-        A client whose base URL is wrong would otherwise leave no trace.
+        Only a path that ends like a text generation route is reported. Such a client would otherwise leave no trace.
         """
         if not request.path.endswith(tuple(dialects.BY_PATH)):
             return
@@ -235,9 +235,10 @@ class App:
             return await Exchange(incoming, self.fleet, trace).run()
 
     async def _record(self, incoming: Incoming, recording: Recording) -> None:
-        """Starts to keep a resumable stream under its name, if the servers can resume streams.
+        """Starts to record a streamed reply under the name that the client gave, so that the client can resume it.
 
-        As on the server, any request under a stream's name first ends the earlier stream of that name.
+        The recording is dropped if the servers themselves cannot resume streams. As on llama-server, any request under
+        a stream's name first ends the earlier stream of that name.
         """
         sent = incoming.request.headers
         owner, name = self.fleet.owner_of(sent), sent[headers.RESUME_HEADER]

@@ -30,10 +30,14 @@ class _Identified(msgspec.Struct):
 
 
 class Budget:
-    """The bytes of all requests and replies that are held in memory at one time."""
+    """Counts and limits the bytes of all requests and replies that are held in memory at one time."""
 
     def __init__(self, limit: int, reclaim: Callable[[], bool]) -> None:
-        """Sets the limit in bytes. `reclaim` frees something that can be spared, and says whether it found any."""
+        """Creates a memory budget of `limit` bytes, which all requests and replies in progress share.
+
+        `reclaim` is called when the budget runs out. It frees something that can be spared, and says whether it found
+        any.
+        """
         self.limit, self.reclaim = limit, reclaim
         self.used = 0
 
@@ -61,15 +65,19 @@ class Share:
         self.used += size
 
     def take_estimate(self, size: int) -> None:
-        """Takes an estimated size from the budget, but never so much that this share exceeds half of the limit.
+        """Charges an estimated number of bytes to one request's share of the proxy's memory budget.
 
-        The cap leaves a request that runs alone room for its body and its reply.
+        The charge is cut so that it never takes the share above half of the budget. That leaves a request that runs
+        alone room for its body and its reply. Raises ProxyError if the budget is used up.
         """
         self.take(min(size, max(0, self._budget.limit // 2 - self.used)))
 
 
 async def read_body(request: web.BaseRequest, settings: Settings, share: Share) -> bytes:
-    """Reads a request's body, decompressed, and counts it in `share`. Raises ProxyError if it breaks a limit."""
+    """Reads and returns a request's body, decompressed, and charges its size to the request's `share` of memory.
+
+    Raises ProxyError if the body is too large, is malformed or stops arriving, or if the memory budget is used up.
+    """
     limit = settings.max_body_size
     too_large = f"the request body is larger than {limit} bytes (--max-body-size)"
     if (request.content_length or 0) > limit:
@@ -118,12 +126,15 @@ async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
 
 
 async def aside(body: bytes, work: Callable[[], _Result]) -> _Result:
-    """Runs `work` and returns its result. For a large body it runs in a thread, so that the streams go on."""
+    """Runs `work` and returns its result, in a thread if `body` is large, so that other clients are not held up."""
     return await asyncio.to_thread(work) if len(body) > _LARGE_BYTES else work()
 
 
 def named_model(body: bytes) -> str:
-    """Returns a body's `model`, or "" if it has none or is malformed. The body's other values are not built."""
+    """Returns the `model` field of a JSON request body, or "" if the field is missing or the body is malformed.
+
+    The body's other values are skipped, and never become Python objects.
+    """
     try:
         return msgspec.json.decode(json_text(body), type=_Named).model
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
@@ -131,7 +142,10 @@ def named_model(body: bytes) -> str:
 
 
 def named_reply(body: bytes) -> str:
-    """Returns the id of the reply that a control request is for, or nothing if the body is malformed."""
+    """Returns the `id` field of a JSON request body, or "" if the field is missing or the body is malformed.
+
+    A request to `/v1/chat/completions/control` uses that field to name the running reply that it acts on.
+    """
     try:
         return msgspec.json.decode(json_text(body), type=_Identified).id
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
@@ -139,7 +153,10 @@ def named_reply(body: bytes) -> str:
 
 
 def with_fields(body: bytes, fields: Json) -> bytes:
-    """Appends fields to a JSON body, and leaves every other byte alone. Of two equal keys the server takes the last."""
+    """Returns a JSON request body with `fields` appended to its object, whose other bytes stay as they are.
+
+    An appended field overrides the client's, since llama-server takes the last of two equal keys.
+    """
     if not fields:
         return body
     text = json_text(body)
@@ -147,16 +164,17 @@ def with_fields(body: bytes, fields: Json) -> bytes:
 
 
 def integer(body: Json, *names: str) -> int | None:
-    """Returns the first of these fields that is set, or None if there is none or it is no number.
+    """Returns, as an integer, the first of the fields `names` that is set in a request body.
 
-    The number is read as llama-server reads it: a fraction is cut off, and the value wraps at 32 bits.
+    Returns None if none is set, or if the first is no number. The number is read as llama-server reads it: a fraction
+    is cut off, and the value wraps at 32 bits.
     """
     value = next((body[name] for name in names if body.get(name) is not None), None)
     return (int(value) + 2**31) % 2**32 - 2**31 if isinstance(value, int | float) else None
 
 
 def _values_bytes(text: bytes) -> int:
-    """Estimates the memory that the parsed values will take, apart from the text of the strings."""
+    """Estimates how many bytes of memory a JSON text will take once it is parsed, not counting its strings' text."""
     size = 0
     unescaped, is_in_string = text.replace(b"\\\\", b"").replace(b'\\"', b""), False
     for start in range(0, len(unescaped), _LARGE_BYTES):

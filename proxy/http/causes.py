@@ -72,7 +72,7 @@ _CHECKPOINT_CURES = {  # by how far the server can go back
 
 
 def advice_on(miss: Miss, *, can_keep_thoughts: bool, rewind: str | None) -> dict[str, str]:
-    """Returns a miss's explanation, and the cure that fits this server."""
+    """Returns two texts for the user about a cache miss: an explanation, and the cure that fits this server."""
     explanation, cure = _TEXTS[miss.cause]
     if miss.cause is Cause.THOUGHTS_DROPPED and can_keep_thoughts:
         cure = _KEEP_THOUGHTS

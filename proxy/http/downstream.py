@@ -74,9 +74,10 @@ class Downstream:
         event: Callable[[], bytes],
         early_headers: Callable[[], Awaitable[Mapping[str, str] | None]],
     ) -> None:
-        """Opens the stream early, and writes `event()` after each `interval_s` of silence, until cancelled.
+        """Keeps a client's stream alive by writing `event()` after each `interval_s` of silence, until cancelled.
 
-        `early_headers` gives the headers to open with, or None while the server might still refuse the request.
+        If the reply has not begun after a few seconds, its headers are sent early. `early_headers` gives those headers,
+        or None while the server might still refuse the request.
         """
         await asyncio.sleep(first_s := min(interval_s, EARLY_HEADERS_S))
         try:

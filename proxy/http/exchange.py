@@ -51,7 +51,10 @@ class Exchange(RoutedClient):
         trace.client = self._profile.name
 
     async def run(self) -> None:
-        """Serves the request to its end. Raises Refused for the server's own error, and ProxyError for the proxy's."""
+        """Serves a text generation request to its end: picks a server, forwards the request and relays the reply.
+
+        Raises Refused for the server's own error, and ProxyError for the proxy's.
+        """
         keeping_alive = self._start_keep_alive()
         try:
             upstreams = await self.upstreams()
@@ -129,7 +132,7 @@ class Exchange(RoutedClient):
 
     @property
     def _client(self) -> str:
-        """A text that tells one client program from another: its key's hash, its dialect and its user agent."""
+        """A text that tells one client program from another: its API key's hash, its API format and its user agent."""
         agent = self._incoming.request.headers.get("User-Agent", "")[:100]
         return f"{self.trace.owner} {self._incoming.dialect.name} {agent}"
 
@@ -183,7 +186,10 @@ class Exchange(RoutedClient):
         await self._downstream.end()
 
     async def _tokens(self, connection: Connection) -> Tokens:
-        """Returns the prompt's tokens, rendered if need be. They are empty if the proxy cannot reproduce the prompt."""
+        """Returns the tokens of the request's prompt, and has the server apply its chat template first if need be.
+
+        The result is empty if the proxy cannot reproduce the prompt that the server will see.
+        """
         if self._chat is not None and (self._rendered is None or self._rendered[0] is not connection):
             with contextlib.suppress(Refused):
                 await self.accepts_rendering((await connection.renderer.render(self._chat))[0], connection)
@@ -232,10 +238,11 @@ class Exchange(RoutedClient):
         return asyncio.create_task(self._downstream.keep_alive(interval_s, event, self._early_headers))
 
     async def _early_headers(self) -> Mapping[str, str] | None:
-        """Returns the headers with which the stream may open early, or None while the server might still refuse.
+        """Returns the HTTP headers with which a client's stream may be opened before the server has answered.
 
-        Only the prompt's size is tested, since the key was checked before there was a connection. An oversized prompt
-        must get its 400, on which agents compact.
+        Returns None while the server might still refuse the request: an oversized prompt must get its 400, on which
+        agents compact. Only the prompt's size is tested, since the API key was checked before the request was given to
+        a server.
         """
         if self._relay is not None and self._relay.accepted_headers is not None:
             return self._relay.accepted_headers
@@ -247,6 +254,9 @@ class Exchange(RoutedClient):
 
 
 def _first_words(chat: Json) -> str:
-    """Returns the start of the first user message. Only its last part is read, since reminders come before that."""
+    """Returns the first few words of a chat's first user message, to label the conversation on the status page.
+
+    Only the message's last part is read, since agents put their own reminders in the parts before it.
+    """
     content = next((message.get("content") for message in chat["messages"] if message["role"] == "user"), "")
     return " ".join(text_of(content[-1:] if isinstance(content, list) else content)[:400].split())[:_FIRST_WORDS_CHARS]

@@ -14,9 +14,9 @@ class IdleConnections:
         self._timers: dict[RequestHandler, asyncio.TimerHandle] = {}  # oldest first
 
     def watch(self, connection: RequestHandler) -> RequestHandler:
-        """Closes the connection unless it sends a request's headers within `timeout_s`. Returns the connection.
+        """Starts a timer that closes a client's connection unless a request's headers arrive within `timeout_s`.
 
-        If `limit` idle connections are watched already, the oldest is closed.
+        If `limit` idle connections have such a timer already, the oldest is closed. Returns the connection.
         """
         if len(self._timers) >= self._limit:
             self._close(next(iter(self._timers)))

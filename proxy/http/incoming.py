@@ -64,7 +64,7 @@ class Incoming:
 
     @property
     def width(self) -> int:
-        """The number of slots that the request takes, or 0 if that is unknown."""
+        """The number of the server's slots that the request takes, one for each reply it asks for, or 0 if unknown."""
         choices = max(1, bodies.integer(self.fields, "n_cmpl", "n") or 1) if self.dialect.can_be_pinned else 1
         return choices if self.prompt is not None else 0
 
@@ -75,7 +75,11 @@ class Incoming:
 
     @property
     def stops_on_punctuation(self) -> bool:
-        """True if a stop word is one punctuation mark, alone or repeated, and so could match what NaN generates."""
+        """True if one of the request's stop words is a single punctuation mark, alone or repeated.
+
+        A model whose output has become NaN may repeat such a mark, so its reply could seem to end normally on that
+        word.
+        """
         stop = self.fields.get("stop") or self.fields.get("stop_sequences")
         words = stop if isinstance(stop, list) else [stop]
         return any(isinstance(word, str) and len(set(word)) == 1 and word[0] in punctuation for word in words)
@@ -94,7 +98,7 @@ class Incoming:
         with contextlib.suppress(TypeError, KeyError, AttributeError, IndexError):
             self.prompt = self.dialect.prompt(self.fields)
         if self.prompt is not None and self.refuses_cache:
-            self.prompt = Prompt(self.prompt.fingerprint)  # the server will recompute it all, so warming is wasted
+            self.prompt = Prompt(self.prompt.fingerprint)  # the server recomputes it all, so a prefill is wasted
 
 
 def target_of(request: web.BaseRequest) -> str:

@@ -15,7 +15,10 @@ from proxy.upstream.template_check import layout_of
 
 
 async def as_the_template_takes_it(incoming: Incoming, fleet: Fleet, trace: Trace) -> Incoming:
-    """Returns the request with its system messages merged, if the template takes it only so, or else unchanged."""
+    """Returns the request with its later system messages merged into others, if the chat template needs that.
+
+    Some templates refuse a second system message. In every other case the request is returned unchanged.
+    """
     prompt, dialect = incoming.prompt, incoming.dialect
     if prompt is None or prompt.fingerprint.is_raw or Feature.MERGING in fleet.settings.without:
         return incoming

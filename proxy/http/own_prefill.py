@@ -20,7 +20,7 @@ class OwnPrefill:
     def __init__(self, incoming: Incoming) -> None:
         self._incoming = incoming
         self._tokens, self._seconds = 0, 0.0
-        self._cached: int | None = None  # what the first call reused
+        self._cached: int | None = None  # the tokens that the proxy's first prefill request found cached
         self._started_at = 0.0
         self._held = -1
         self._unsent: list[bytes] = []
@@ -50,7 +50,7 @@ class OwnPrefill:
                 self._sending = asyncio.create_task(self._send(llama))
 
     async def flush(self) -> None:
-        """Waits until all progress events are sent.
+        """Waits until all events about the progress of the proxy's own prefill have been sent to the client.
 
         Call it once the server has accepted the request, and before the server's own events are relayed.
         """
@@ -63,7 +63,10 @@ class OwnPrefill:
             self._sending.cancel()
 
     def add_to(self, data: bytes) -> bytes:
-        """Rewrites the counts in an event or a whole reply, so that the proxy's prefill is not shown as cached."""
+        """Returns a server's event or whole reply, with the proxy's prefill for this request added to its statistics.
+
+        The server reports those tokens as cached. They are counted as prefilled instead, and their time is added.
+        """
         if not self._tokens:
             return data
         data = _edit(data, b"timings", self._edit_timings)
@@ -107,9 +110,9 @@ class OwnPrefill:
 
 
 def _edit(data: bytes, name: bytes, change: Callable[[Json], None]) -> bytes:
-    """Applies `change` to the last JSON object of that name in `data`, and leaves every other byte alone.
+    """Returns the JSON bytes `data` with `change` applied to the last object whose key is `name`.
 
-    The object must hold only numbers.
+    Every other byte is left alone. The object must hold only numbers.
     """
     if (key := data.rfind(b'"%b":{' % name)) < 0:
         return data

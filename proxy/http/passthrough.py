@@ -40,7 +40,10 @@ async def relay(
     downstream: Downstream,
     see: Callable[..., None] | None = None,
 ) -> int:
-    """Sends the request on, copies the reply to the client, and returns its status. The caller ends the reply."""
+    """Passes a request to a server unchanged, copies the reply to the client, and returns the reply's HTTP status.
+
+    The caller must end the reply.
+    """
     async with _opened(request, body, upstream.llama, keeps_stream=downstream.is_resumable) as response:
         await downstream.open(response.status, response.headers)
         async for chunk in response.content.iter_any():
@@ -92,7 +95,10 @@ async def pass_through(
 
 
 def _writer_of(reply_id: str, fleet: Fleet) -> Upstream | None:
-    """Finds the server that is streaming this reply. Asking each in turn would wake those that sleep."""
+    """Returns the server that is streaming the reply with this id, or None if there is none.
+
+    The proxy's own records are searched, since asking each server in turn would wake those that sleep.
+    """
     urls = {trace.upstream for trace in fleet.driver.journal.running.values() if trace.reply_id == reply_id}
     return next((upstream for upstream in fleet.upstreams if upstream.url in urls), None)
 
@@ -136,7 +142,7 @@ class _SlotUser(RoutedClient):
         return Answered()
 
     async def count(self, connection: Connection) -> int:
-        """Returns the tokens of the whole JSON body, as an upper bound on those of the texts in it."""
+        """Counts the tokens of the request's whole JSON body, as an upper bound on the tokens of the texts in it."""
         return len(await connection.llama.tokenize(self._body.decode(errors="replace")))
 
     async def _fetch(self, llama: Llama) -> None:

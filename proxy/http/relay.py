@@ -40,7 +40,7 @@ class Remainder:
 
 
 class Relay:
-    """One attempt at a request."""
+    """Sends a client's request to the server once, and relays the reply. A retry gets a new instance."""
 
     def __init__(self, incoming: Incoming, command: Send, driver: Driver, trace: Trace, own: OwnPrefill) -> None:
         assert isinstance(command.call, Forward)
@@ -96,9 +96,10 @@ class Relay:
             self._watch.clear()
 
     def _ended(self, is_varied: bool, has_run: bool, looks_like_nan: bool) -> Answered:
-        """Returns the result of an ended reply, with the signs from which the engine decides on a check for NaN.
+        """Returns the summary of a reply that has ended, with flags that tell whether the model may have produced NaN.
 
-        NaN ends a reply only at its limit, or by matching a stop word. Of several choices, any may hold NaN.
+        The engine uses the flags to decide whether to test the server. NaN output ends only at the reply's token limit,
+        or by matching a stop word. If the request asked for several replies, any of them may hold NaN.
         """
         limit, stops_on_nan = self._incoming.max_tokens, self._incoming.stops_on_punctuation
         is_in_limit = not self.reply.was_cut_off and (limit is None or self.reply.reply_tokens < limit)
@@ -124,12 +125,14 @@ class Relay:
         return self._ended(is_varied, self._is_single and ends_in_run(text), may_end_in_nan(text))
 
     async def _relay_stream(self, response: aiohttp.ClientResponse) -> bool:
-        """Relays the stream's events, and holds back those that may be NaN. What is left becomes `remainder`.
+        """Relays the server's stream to the client, but holds back events whose repeated token suggests NaN output.
 
-        Returns False if the stream was stopped for a NaN check, which is free while the client has none of the reply.
+        What is unsent at the end is stored in `remainder`, and True is returned. Returns False if the stream was
+        stopped to test the server for NaN. That is done only while the client has none of the reply, so the request can
+        be resent.
         """
         splitter, held, reply = sse.EventSplitter(), list[bytes](), self.reply
-        hold = Hold.FOR_NOW  # the events before the first token are not worth giving up a retry for
+        hold = Hold.FOR_NOW  # sending the events before the first token would rule out a retry
         async for chunk in response.content.iter_any():
             for event in splitter.feed(chunk):
                 data = sse.data_of(event)
@@ -172,7 +175,7 @@ class Relay:
         return self._watch.see(piece) if self._is_single else Hold.NO
 
     def _read_event(self, data: bytes) -> str:
-        """Reads one event into `reply`, and returns the generated text in the event."""
+        """Parses one event of the server's stream, records its contents in `reply`, and returns its generated text."""
         now, reply, piece = clock.now(), self.reply, ""
         event = sse.json_object(data)
         if "error" in event or event.get("event") == "error" or ("code" in event and "message" in event):

@@ -35,7 +35,10 @@ class Recording(Downstream):
         self.task: asyncio.Task[object] | None = None
 
     async def send(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
-        """Sends a whole reply, such as an error before the stream began. Resumed readers get an error as an event."""
+        """Sends the client a whole reply at once, such as an error that came before its stream began.
+
+        An error is also recorded as a stream event, for clients that resume the stream later.
+        """
         if status != 200 and self.is_resumable:
             self._keep(sse.encode(sse.json_object(body)))
         await super().send(status, headers, body)
@@ -68,7 +71,10 @@ class Recording(Downstream):
                 await self._grew.wait()
 
     def discard(self) -> None:
-        """Stops recording, and gives the kept bytes back to the budget. Present readers may still finish with them."""
+        """Stops recording a resumable stream, and gives its recorded bytes back to the memory budget.
+
+        Clients that are reading the recording may still finish.
+        """
         self._budget.used -= len(self._kept)
         self.is_resumable = False
 
@@ -108,20 +114,26 @@ class Recordings:
         return self._all.get((owner, name))
 
     def look_up(self, owner: str, names: list[str]) -> list[Json]:
-        """Describes this owner's streams with these names. A name also matches its variants `NAME::MODEL`."""
+        """Returns the state (size, times, whether done) of each recorded stream that has this owner and one of `names`.
+
+        The owner is the hash of an API key. A name also matches its variants `NAME::MODEL`.
+        """
         asked = set(names)
         own = ((name, recording) for (key, name), recording in self._all.items() if key == owner)
         return [recording.describe(name) for name, recording in own if asked & {name, name.partition("::")[0]}]
 
     def forget_oldest(self) -> bool:
-        """Drops the stream that finished first, to make room. Returns False if no stream has finished."""
+        """Frees memory by dropping the recorded stream that finished first, and returns False if none has finished."""
         for key in self._expiries:
             self.forget(*key)
             return True
         return False
 
     def add(self, owner: str, name: str, recording: Recording) -> None:
-        """Makes a recording resumable under its name. It must be called from the task that writes the recording."""
+        """Registers a stream's recording under its owner and name, so that a client can resume the stream later.
+
+        The recording is dropped some minutes after the stream ends. Call this from the task that writes the recording.
+        """
 
         def on_end(_: object) -> None:
             recording.finish()

@@ -34,7 +34,10 @@ async def server_headers(llama: Llama, request: web.BaseRequest) -> dict[str, st
 
 
 async def fleet_headers(fleet: Fleet, request: web.BaseRequest) -> dict[str, str]:
-    """Returns any server's `server_headers` for a reply that belongs to no one server, or none if it is unreachable."""
+    """Returns the headers, such as CORS ones, that llama-server puts on every reply, for a reply of the proxy's own.
+
+    Any one of the servers is asked. The result is empty if that server is unreachable.
+    """
     with contextlib.suppress(Unreachable):
         return await server_headers(fleet.any_for("").llama, request)
     return {}

@@ -52,9 +52,10 @@ class ServerMetrics:
     async def _ask(
         self, upstream: Upstream, model: str | None, asked: Mapping[str, str], kept: dict[str, str]
     ) -> str | Refused:
-        """Returns one server's metrics, or its refusal of the key or the model. Headers to pass on go into `kept`.
+        """Fetches one server's `/metrics` text with the scraper's API key, or returns its refusal of the key or model.
 
-        A server that sleeps or is slow is shown as this key last saw it. Any other failure gives an empty text.
+        For a server that sleeps or is slow, the text that this key last got is returned. Any other failure gives an
+        empty text. The reply's headers that must reach the scraper are added to `kept`.
         """
         credentials = credentials_of(asked)
         key = upstream.index, model, key_digest(credentials)

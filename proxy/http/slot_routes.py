@@ -22,7 +22,10 @@ _NOT_SUPPORTED = orjson.dumps({"error": {"code": 501, "message": _MESSAGE, "type
 
 
 def in_plain_spelling(request: web.Request, api_prefix: str) -> web.Request:
-    """Rewrites a slot route's path as the server would read it, since the server also decodes `%uXXXX`."""
+    """Returns the request with its path's escapes decoded as llama-server would, if the path is under `/slots/`.
+
+    The server also decodes `%uXXXX`, so the proxy would otherwise miss such a route. Other requests are unchanged.
+    """
     raw = request.rel_url.raw_path
     if "%" not in raw:
         return request
@@ -33,10 +36,11 @@ def in_plain_spelling(request: web.Request, api_prefix: str) -> web.Request:
 
 
 async def refuse(request: web.BaseRequest, body: bytes, llama: Llama, downstream: Downstream) -> None:
-    """Answers a slot action as a server without `--slot-save-path` would.
+    """Refuses a client's request to save, restore or erase a slot, as a server without `--slot-save-path` would.
 
-    The request goes up for a slot that cannot exist. So the server still judges the key and a router's model, and sets
-    its own headers. Only its complaint about the slot is replaced, which comes right after its test for the flag.
+    The request is sent to the server for a slot that cannot exist. So the server still judges the API key and a
+    router's model, and sets its own headers. Only its complaint about the slot is replaced, which comes right after its
+    test for the flag.
     """
     path = _NO_SUCH_SLOT if _ROUTE.fullmatch(request.rel_url.raw_path) else _NO_SUCH_ROUTE
     sent = headers.for_upstream(request.headers)

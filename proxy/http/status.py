@@ -95,12 +95,12 @@ def status(fleet: Fleet, viewer: str, *, shows_folder: bool) -> Json:
 
 
 def name_of(upstream: Upstream, fleet: Fleet) -> str:
-    """Returns a server's name for display: its address, or "llama-server" if its address is the private one."""
+    """Returns a server's name for display: its address, or "llama-server" if the proxy started it on a private port."""
     return "llama-server" if fleet.settings.server is not None else upstream.url.removeprefix("http://")
 
 
 def key_checks(fleet: Fleet, *, shows_addresses: bool) -> Json:
-    """Returns, for the 401 of the status, which servers have refused the key and which could not check it.
+    """Returns the details of a 401 from `/usher/status`: which servers refused the key, and which could not check it.
 
     Only a server that is ready can check a key.
     """
@@ -117,7 +117,10 @@ def key_checks(fleet: Fleet, *, shows_addresses: bool) -> Json:
 
 
 def lasting_record(trace: Trace) -> Json:
-    """Returns what the history keeps of a request: the fields that any client may see."""
+    """Returns the record of a request that is stored in the history: its counts, times and any cache miss's advice.
+
+    It holds only fields that any client may see.
+    """
     shown: Json = trace.summary() | {"started_at": trace.started_at, "spans": trace.job.spans, "error": None}
     if (miss := trace.job.miss) is not None:
         shown["miss"] |= advice_on(miss, can_keep_thoughts=trace.can_keep_thoughts, rewind=trace.job.rewind)
@@ -191,7 +194,7 @@ def _upstream(upstream: Upstream, driver: Driver) -> Json:
 
 
 def _without_quotes(message: str) -> str | None:
-    """Returns what any client may read of the server's error message."""
+    """Returns a server's error message in a form that any client may read, or None if it might quote a request."""
     if _UNKNOWN_MODEL.fullmatch(message):
         return "model not found"
     return message if _QUOTES_NOTHING.fullmatch(message) else None

@@ -20,9 +20,9 @@ class _Lookup(msgspec.Struct):
 
 
 async def serve(request: web.BaseRequest, body: bytes, fleet: Fleet, kept: Recordings, reply: Downstream) -> bool:
-    """Answers a request to find, resume or stop a kept stream. Returns False if the server must answer instead.
+    """Answers a request to find, resume or stop a stream that the proxy has recorded, and returns True.
 
-    Only the key that began a stream finds it.
+    Returns False if the server must answer instead. Only the API key that began a stream finds it.
     """
     owner = fleet.owner_of(request.headers)
     if request.method == "POST" and request.path == LOOKUP and len(body) <= _MAX_LOOKUP_BYTES:

@@ -38,7 +38,10 @@ class Period(StrEnum):
         )
 
     def days(self, today: date) -> tuple[date, date]:
-        """Returns the first and the last day. Last week runs from Monday to Sunday, and the others end today."""
+        """Returns the first and the last day of this reporting period.
+
+        "last-week" runs from Monday to Sunday, and the other periods end today.
+        """
         if self is Period.LAST_WEEK:
             sunday = today - timedelta(today.isoweekday())
             return sunday - timedelta(6), sunday
@@ -46,7 +49,10 @@ class Period(StrEnum):
 
 
 def ledger(totals: Totals, period: Period, today: date, *, is_persistent: bool) -> Json:
-    """Sums up the seconds that were gained and lost against the server alone, in all and by feature."""
+    """Returns the seconds that the proxy gained and lost in a period, in all and by feature, for the status page.
+
+    Both are measured against what the server would have done with no proxy.
+    """
 
     def line(gained_s: float, lost_s: float) -> Json:
         return {"gained_s": round(gained_s, 3), "lost_s": round(lost_s, 3), "net_s": round(gained_s - lost_s, 3)}
@@ -62,7 +68,11 @@ def ledger(totals: Totals, period: Period, today: date, *, is_persistent: bool) 
 
 
 def remaining_wait(totals: Totals) -> Json:
-    """Splits the server's time by what it was spent on. No cache shortens replies and tool results, but flags can."""
+    """Returns how long clients waited for the server, split by cause, and whether `usher tune` is worth running.
+
+    Tuning is worth it if most of a long wait went to generating replies and to prefilling tool results. No cache
+    shortens those, but server flags can.
+    """
     parts = {str(part): round(totals[WAITED].get(part, 0.0), 3) for part in WaitPart}
     seconds, tunable_s = sum(parts.values()), parts[WaitPart.REPLIES] + parts[WaitPart.TOOL_RESULTS]
     is_worth_tuning = tunable_s >= max(_TUNABLE_S, _TUNABLE_SHARE * seconds)

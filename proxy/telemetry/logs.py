@@ -44,7 +44,10 @@ def is_news(event: str, about: str) -> bool:
 
 class _Writer(structlog.WriteLogger):
     def msg(self, message: str) -> None:
-        """Writes a line and ignores a failure: after a SIGHUP the terminal is gone, but slots must still be saved."""
+        """Writes a line to the log, and ignores a failure to write.
+
+        After a SIGHUP the terminal is gone, but the proxy must live on to save the server's slots.
+        """
         with contextlib.suppress(OSError):
             super().msg(message)
 

@@ -60,7 +60,10 @@ class Trace:
         return sum((span.end or clock.now()) - span.start for span in self.job.spans if span.phase is Activity.QUEUE)
 
     def seconds_by_kind(self) -> Iterator[tuple[str, str, float]]:
-        """Yields what this request adds to its day's totals: a kind, a name within that kind, and seconds."""
+        """Yields the seconds that this request adds to the daily totals, as tuples of a kind, a name and seconds.
+
+        The kind is "waited", named by what the client waited for, or "gained" or "lost", named by the proxy's feature.
+        """
         job, miss = self.job, self.job.miss
         generating = (span for span in job.spans if span.phase is Activity.GENERATE)
         yield WAITED, WaitPart.REPLIES, sum((span.end or span.start) - span.start for span in generating)
@@ -73,7 +76,10 @@ class Trace:
             yield WAITED, WaitPart.FIRST_PROMPTS if is_first else WaitPart.AVOIDABLE, miss.seconds
 
     def summary(self) -> Json:
-        """Returns the fields that anybody may see. They hold no prompt text and no key."""
+        """Returns a request's outcome, token counts and times as a dict, for the log and the status page.
+
+        Anybody may see these fields, since they hold no prompt text and no API key.
+        """
         job = self.job
         return {
             "id": self.id,

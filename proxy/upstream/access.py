@@ -53,7 +53,10 @@ class Access:
         raise unauthorized
 
     async def check(self, credentials: Mapping[str, str]) -> None:
-        """Raises the server's refusal unless it accepts the key or wants none. A good key is trusted for a while."""
+        """Checks an API key with the server, and raises the server's refusal unless it accepts the key or wants none.
+
+        A key that was accepted is not checked again for some seconds.
+        """
         digest = key_digest(credentials) if self.is_needed else None
         if digest is None or clock.now() - self._accepted_at.get(digest, 0.0) < _TRUSTED_S:
             return
@@ -92,6 +95,9 @@ class Access:
         return key_digest(credentials) in self._accepted_at
 
     def expire(self) -> None:
-        """Has every key checked again at its next use, since the server may come back with other keys, or with none."""
+        """Marks every accepted API key to be checked again at its next use, after the server has gone down.
+
+        The server may come back with other keys, or with none.
+        """
         self._accepted_at.update(dict.fromkeys(self._accepted_at, 0.0))
         self.llama = self._anonymous

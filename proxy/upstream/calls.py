@@ -1,4 +1,4 @@
-"""Makes one of the engine's calls on a server."""
+"""Carries out on a server one operation that the engine has asked for, such as a prefill, a save or a restore."""
 
 import asyncio
 from collections.abc import Callable
@@ -117,9 +117,10 @@ class Caller:
         return await self.store.inspect(call.name, result) if is_indexed and isinstance(result, Transferred) else result
 
     async def _padded(self, call: calls.Save, saved: Transferred) -> Result:
-        """Pads the window in a saved file, and returns the save's result with the new size.
+        """Pads the saved file of a sliding-window model's slot, so that the server will reuse it after a restore.
 
-        The padding counts in the save's time, since whoever waits for the slot also waits for the padding.
+        Returns the save's result with the file's new size, or a failure if the file cannot be padded. The padding
+        counts in the save's time, since whoever waits for the slot also waits for the padding.
         """
         assert self.store.folder is not None
         path, started_at = self.store.folder / call.name, clock.now()

@@ -23,7 +23,10 @@ class Connection:
     def __init__(
         self, llama: Callable[[], Llama], props: Props, tokenizer: LocalTokenizer, on_fault: Callable[[str], None]
     ) -> None:
-        """Sets up a connection from the server's `/props`. `on_fault(why)` must take the server out of service."""
+        """Creates the proxy's handle on one model that a server has loaded, from the server's `/props` reply.
+
+        `on_fault(why)` is called when the model turns out to be faulty, and must take the server out of service.
+        """
         self._llama, self.props, self.on_fault = llama, props, on_fault
         self.id = next(_ids)
         self.label = llama().url + (f" ({llama().model})" if llama().model else "")
@@ -44,9 +47,10 @@ class Connection:
         return self._llama()
 
     async def read_info(self, upstream_index: int, ubatch: int, given: ServerSettings | None) -> ModelInfo:
-        """Asks the server for all that the engine needs to know about the model.
+        """Asks the server about its model, and returns the facts that the proxy's decisions need.
 
-        `given` holds the server's settings, or is None where its command line is not known.
+        They include the model's identity, its slot count and context size, and whether slots can be saved. `given`
+        holds the server's settings, or is None where its command line is not known.
         """
         self.adapters = await self.llama.adapters()
         return ModelInfo(
@@ -66,7 +70,7 @@ class Connection:
         )
 
     async def read_slots(self) -> tuple[tuple[Reading, ...], bool]:
-        """Polls `/slots`, and returns each slot's reading and whether the server has moved on since the last poll."""
+        """Reads `/slots`, and returns each slot's state and whether the server has progressed since the last read."""
         slots = await self.llama.slots()
         has_changed, self._last_slots = slots != self._last_slots, slots
         # Older builds show no prefill progress, but answer only between two batches.

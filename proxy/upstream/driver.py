@@ -66,7 +66,7 @@ class Driver:
         self._polled = asyncio.Event()
 
     def tell(self, event: events.Event) -> None:
-        """Gives the engine an event, and carries out the commands that come back.
+        """Passes an event to the engine that makes the proxy's decisions, and carries out the commands it returns.
 
         An event that comes up while a command is being carried out is queued, and is handled afterwards.
         """
@@ -90,9 +90,9 @@ class Driver:
         await connection.is_settled.wait()
 
     def route(self, offer: events.RequestOffered, trace: Trace, client: Client) -> int:
-        """Offers a request to the engine, and returns the index of the upstream that the engine chose.
+        """Asks the scheduling engine which server should take a request, and returns that server's index.
 
-        In the end the caller must tell the engine `RequestLeft`.
+        The engine tracks the request from then on, so in the end the caller must send it `RequestLeft`.
         """
         job = self._jobs[offer.job] = _Job(trace, client)
         self.tell(offer)
@@ -182,7 +182,7 @@ class Driver:
         caller = Caller(command, self._connections[command.server], self.store, self._client(command.job), self.tell)
 
         def ended(task: asyncio.Task[Any]) -> None:
-            """Tells the engine how the call ended.
+            """Reports to the scheduling engine the result or failure of a finished task that sent work to a server.
 
             This is a callback, since a task that is cancelled before it starts runs none of its own code.
             """
@@ -198,10 +198,10 @@ class Driver:
         self._calls[command.ticket] = task, caller.client
 
     def _abort(self, command: commands.Send, error: BaseException) -> None:
-        """Handles an unexpected exception in a call.
+        """Handles an unexpected exception in a task that was sending the server work, such as a prefill or a save.
 
-        An error while forwarding is raised in the request's handler, which answers the client. After an error in any
-        other call the server counts as lost.
+        If the task was forwarding a client's request, the error is raised in that request's handler, which answers the
+        client. After an error in any other task the server counts as lost.
         """
         if not isinstance(command.call, Forward):
             log.error("internal error", exc_info=error)
@@ -212,7 +212,10 @@ class Driver:
         self.tell(events.RequestLeft(command.job))  # a cancelled handler would tell the engine only later
 
     def _ask(self, server: int, work: Coroutine[Any, Any, _Result], then: Callable[[_Result | None], None]) -> None:
-        """Runs a question to a server in the background, and calls `then` with the answer, or with None if it fails."""
+        """Starts `work`, a query to a server, in the background, and later calls `then` with its result.
+
+        `then` gets None if the query fails or is cancelled.
+        """
 
         def ended(task: asyncio.Task[_Result]) -> None:
             del self._questions[task]

@@ -31,11 +31,11 @@ class RoutedClient(Client):
 
     @abstractmethod
     async def upstreams(self) -> list[Upstream]:
-        """Returns the upstreams that may take this request now."""
+        """Returns the servers that may take this request now."""
 
     @abstractmethod
     async def only_relay(self, upstream: Upstream) -> None:
-        """Passes the request on unchanged, to a server whose slots the proxy cannot steer."""
+        """Passes the request on unchanged, to a server whose slots the proxy cannot control."""
 
 
 class Fleet:
@@ -52,9 +52,10 @@ class Fleet:
         self.upstreams = [Upstream(index, llama, settings, driver, tokenizer) for index, llama in enumerate(servers)]
 
     async def run(self, request: Request, client: RoutedClient, upstreams: list[Upstream]) -> Verdict | None:
-        """Runs a request through the engine, and returns the verdict, or None if it could only be relayed.
+        """Serves a request on the server that the scheduling engine picks among `upstreams`, and returns how it ended.
 
-        Raises ProxyError if the server is lost or the queue is full.
+        Returns None if the proxy cannot control that server's slots, and so only passed the request through. Raises
+        ProxyError if the server is lost or the queue is full.
         """
         trace = client.trace
         try:
@@ -97,7 +98,7 @@ class Fleet:
             return await self.driver.finish_of(UpstreamFailed(trace.id, loss))
 
     async def serving(self, model: str, credentials: Mapping[str, str]) -> list[Upstream]:
-        """Returns the upstreams that are ready, have the model and take the key. If none does, raises the reason."""
+        """Returns the servers that are ready, have the model and accept the API key, or raises why there are none."""
         for upstream in self.upstreams:
             await upstream.check_if_doubted()
         if all(
@@ -126,9 +127,10 @@ class Fleet:
         return all([await upstream.resumes_streams() for upstream in await self.serving(model, credentials)])
 
     def model_key(self, upstream: Upstream, model: str) -> str:
-        """Returns the key by which the engine tells models apart, or "" where the model's name changes nothing.
+        """Returns a hash that tells a request's model from other models, or "" where the model's name changes nothing.
 
-        A server that is no router ignores the name that a request gives.
+        The name matters to a router, which is a llama-server with several models, and where it rules out some of the
+        servers. Any other server ignores the name that a request gives.
         """
         if upstream.is_router or len(self._owners(model)) < len(self.upstreams):
             return str(hash(upstream.model_id(model) or model))
@@ -152,7 +154,7 @@ class Fleet:
         return union
 
     async def may_see_status(self, credentials: Mapping[str, str]) -> bool:
-        """Tells whether this key may see the status: a server accepts it, or no server needs a key.
+        """Tells whether an API key may see the proxy's status: a server accepts the key, or no server needs one.
 
         The check never waits long. Where a server cannot answer, only a key that it accepted earlier counts.
         """
@@ -167,14 +169,20 @@ class Fleet:
         return not guarded
 
     async def offer_key(self, credentials: Mapping[str, str]) -> None:
-        """Tries a key on the servers for which the proxy has none yet, so that the status can show their slots too."""
+        """Tries a client's API key on each server that needs a key and for which the proxy has none yet.
+
+        The proxy keeps an accepted key for its own requests, so that the status can show those servers' slots too.
+        """
         for upstream in self.upstreams:
             if credentials and not upstream.access.is_usable:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._refusal(upstream, "", credentials), ANSWER_S / 2)
 
     async def refusal_of(self, credentials: Mapping[str, str]) -> Refused | None:
-        """Returns a server's 401 if every server refuses the key. Any doubt is left to the request itself."""
+        """Returns a server's 401 reply if every server refuses this API key, or else None.
+
+        A server that is slow or not ready gives None too, and the key is then judged when the request is served.
+        """
         if any(
             not each.is_ready or not each.needs_key or each.access.was_accepted(credentials) for each in self.upstreams
         ):
@@ -185,10 +193,10 @@ class Fleet:
         return refusals[0] if len(refusals) == len(answers) else None
 
     def _owners(self, model: str) -> list[Upstream]:
-        """Returns the upstreams that list this model.
+        """Returns the servers to which a request for this model may go, which are normally those that list the model.
 
-        A name that none lists can go to any server that is no router, since such a server ignores the name. If there
-        are only routers, all are returned.
+        A name that none lists can go to any single-model server, since such a server ignores the name. If all servers
+        are routers, which hold several models, all are returned.
         """
         listed = [upstream for upstream in self.upstreams if upstream.find_model(model)]
         return listed or [upstream for upstream in self.upstreams if not upstream.is_router] or self.upstreams

@@ -27,7 +27,11 @@ class ServerFailed(Exception):
 
 class ManagedServer:
     def __init__(self, command: ServerCommand, slot_dir: Path | None) -> None:
-        """Prepares the server's start. `slot_dir` must exist; with None the server gets no cache flags."""
+        """Prepares to run the user's llama-server command on a private port, and chooses the flags to add to it.
+
+        Nothing is started yet. `slot_dir` is the folder for saved slots, and must exist. With None the server gets none
+        of the proxy's cache flags.
+        """
         self.command, self._slot_dir, self._address = command, slot_dir, PrivateAddress()
         self._prefix = command.settings.get("--api-prefix") or ""
         self.url = f"http://127.0.0.1:{self._address.port}{self._prefix}"
@@ -40,7 +44,11 @@ class ManagedServer:
         self.is_settled = asyncio.Event()  # set once the server's flags are final and its model is loaded
 
     async def run(self, llama: Llama, on_death: Callable[[str], None]) -> None:
-        """Keeps the server running until cancelled. `on_death` hears of each end before anything is waited for."""
+        """Starts llama-server, and restarts it whenever it ends, until cancelled.
+
+        `on_death` is called with the reason as soon as the process has ended, before any clean-up. Raises ServerFailed
+        if the server cannot be started, or ends before it has ever been ready.
+        """
         try:
             while True:
                 process = await self._start()
@@ -73,9 +81,10 @@ class ManagedServer:
         return flags | self.command.flags_against_tls
 
     def _new_secret(self) -> SecretPath:
-        """Makes the secret prefix that hides the slot routes, or all routes if the user's command opens no port.
+        """Returns a random URL prefix that hides the server's `/slots/ID` routes from everyone but the proxy.
 
-        The secret is empty where none is needed, or where the server could not work under one.
+        It hides all routes if the user's command opens no TCP port. The prefix is empty where none is needed, or where
+        the server could not work under one.
         """
         command = self.command
         has_folder = "--slot-save-path" in self._added or command.settings.is_set("--slot-save-path")
@@ -141,9 +150,9 @@ class ManagedServer:
         return False
 
     async def _needs_plain_prefix(self, llama: Llama) -> bool:
-        """Gives up the secret if the server does not follow it, and tells whether the server must start again.
+        """Tests whether the server uses the secret URL prefix that it was given, and drops the prefix if it does not.
 
-        Only a server whose ordinary routes are then missing must start again.
+        Returns True if the server must be started again, which is only when its ordinary routes are then missing too.
         """
         if await _is_missing(llama.get("/props")) or await _is_missing(llama.post("/slots/0?action=none", {})):
             log.warning(_IS_OPEN, why=f"the server does not follow {VARIABLE}; a script must leave that to the proxy")

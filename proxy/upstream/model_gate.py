@@ -18,10 +18,10 @@ class ModelGate:
 
     @contextlib.asynccontextmanager
     async def using(self, model: str, limit: int, *, waits: bool) -> AsyncIterator[None]:
-        """Holds a model in use for the block, after waiting until fewer than `limit` other models are in use.
+        """Marks a model as in use for the `async with` block, after waiting until fewer than `limit` others are in use.
 
-        `limit` is how many models the router keeps loaded. `waits` is False for a request that cannot cause a load, and
-        such a request does not wait.
+        `limit` is how many models the router (a llama-server with several) keeps loaded, so the wait keeps it from
+        unloading one in use. `waits` is False for a request that cannot cause a load, and such a request does not wait.
         """
         self._users[model] += 1
         try:

@@ -17,16 +17,20 @@ _STAND_IN: Json = {"type": "image_url", "image_url": {"url": "data:image/png;bas
 
 class Pictures:
     def __init__(self, llama: Callable[[], Llama], marker: str | None) -> None:
-        """Takes the `marker` that the server puts in a picture's place.
+        """Creates the helper that renders and tokenizes prompts with pictures, and that remembers the pictures' data.
 
-        It is None on builds that do not tell their marker, and those cannot save a picture either.
+        `marker` is the text that the server puts in a picture's place. It is None on builds that do not tell their
+        marker, and those cannot save a picture either.
         """
         self._llama, self._marker = llama, marker
         # Each picture's data and its number of tokens, by its name.
         self._known: LRUCache[int, tuple[str, int]] = LRUCache(_KEPT_BYTES, lambda known: len(known[0]))
 
     async def render(self, chat: Json) -> str:
-        """Renders a chat with the server's template, and puts each picture's name after its marker."""
+        """Returns the prompt text that the server's chat template makes of a chat, with a short hash for each picture.
+
+        The hash is the picture's name. It follows the marker text that the server puts in the picture's place.
+        """
         names: list[int] = []
         messages = [await self._without_data(message, names) for message in chat["messages"]]
         text = await self._llama().render(chat | {"messages": messages})
@@ -41,7 +45,11 @@ class Pictures:
         return bool(self._marker and self._marker in text)
 
     async def tokenize(self, text: str, *, add_special: bool) -> Tokens:
-        """Tokenizes a text with named pictures. As on the server, the text between two pictures is tokenized alone."""
+        """Returns the tokens of a prompt text in which each picture is a marker followed by the picture's hash.
+
+        A picture becomes its negated hash, repeated once for each token that the picture takes. As on the server, the
+        text between two pictures is tokenized alone.
+        """
         first, *rest = re.split(rf"{re.escape(self._marker or '')}([0-9a-f]{{8}})", text)
         tokens = pack(await self._llama().tokenize(first, add_special=add_special))
         for name, part in zip((int(name, 16) for name in rest[::2]), rest[1::2], strict=True):
@@ -49,9 +57,10 @@ class Pictures:
         return tokens
 
     async def spell(self, tokens: Tokens) -> tuple[str, Json]:
-        """Turns tokens back into a text with named pictures, and into a prompt for the server.
+        """Turns tokens in which negative numbers stand for pictures back into text, and returns that in two forms.
 
-        The prompt holds text and the pictures' data, since the server takes no tokens beside pictures.
+        The first is a text that names each picture by its hash. The second is a prompt for the server, which holds text
+        and the pictures' data, since the server takes no tokens beside pictures.
         """
         named, plain, data = "", "", list[str]()
         start = len(await self._llama().tokenize(""))

@@ -20,7 +20,7 @@ class Unproven(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Provenance:
-    """The files that a server has loaded, and their labels.
+    """The files that a server has loaded, and the labels that identify their content.
 
     The default has a random label that matches no other, so its snapshots serve only the connection that made them.
     """
@@ -29,7 +29,7 @@ class Provenance:
     files: Sequence[ModelFile] = ()
 
     async def still_holds(self) -> bool:
-        """Tells whether all the files are unchanged.
+        """Tells whether all the model files that a server has loaded are still unchanged on disk.
 
         A server maps its weights into memory, so a write to a file can change them while the server runs.
         """
@@ -45,7 +45,7 @@ async def establish(
     words: Sequence[str] = (),
     is_fresh: bool,
 ) -> Provenance:
-    """Finds and labels the files that the server has loaded.
+    """Returns the files (weights, adapters, build) that a server has loaded, with labels that identify their content.
 
     Raises Unproven if a file cannot be seen, or may be newer than what the server has loaded.
 

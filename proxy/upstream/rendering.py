@@ -16,7 +16,7 @@ from proxy.upstream.pictures import Pictures
 from proxy.upstream.system_messages import merged
 from proxy.upstream.tokenizer import LocalTokenizer, PromptTokenizer
 
-_MARK = "\u2042"  # starts no real message, so a variant parts from the prompt right where it stands
+_MARK = "\u2042"  # starts no real message, so a chat with this text diverges from the real one right at it
 _USER: Json = {"role": "user", "content": _MARK}
 _REPLY: Json = {"role": "assistant", "content": _MARK * 2}
 _HEADER_TOKENS = 16  # at most this many lie between two messages' texts
@@ -33,9 +33,10 @@ class Renderer:
         self._last_suffix: tuple[Json, str] | None = None
 
     async def render(self, chat: Json, fingerprint: Fingerprint | None = None) -> tuple[Tokens, CutPoints | None]:
-        """Returns a request's tokens and cut points. A chat gets cut points only if `fingerprint` is given.
+        """Returns the tokens of a request's prompt, and the positions at which a later prompt may diverge from it.
 
-        Raises Refused for a prompt that the server will not render.
+        For a chat the positions are None unless `fingerprint` is given. Raises Refused for a prompt that the server
+        will not render.
         """
         async with self._turnstile:
             if "messages" not in chat:
@@ -51,16 +52,17 @@ class Renderer:
             ) if fingerprint and tokens else None
 
     async def render_guess(self, guess: Guess) -> tuple[Tokens, CutPoints]:
-        """Returns the tokens of a guessed prompt up to its first unknown text, and their cut points.
+        """Tokenizes the prompt that a client is expected to send next, up to the first text that cannot be known yet.
 
-        The cut point `tail` is the end of what every next prompt will share.
+        Returns the tokens, and the positions at which a real prompt may diverge from them. The position `tail` is the
+        end of what every next prompt will share.
         """
         async with self._turnstile:
             assert isinstance(guess.source, dict)
             chat = {name: value for name, value in guess.source.items() if guess.has_tools or name != "tools"}
             try:
                 text = await self._pictures.render(chat | {"messages": (messages := guess.messages)})
-            except Refused:  # as the real request will be, until its system messages are merged
+            except Refused:  # the real request will be refused too, and then have its system messages merged
                 text = await self._pictures.render(chat | {"messages": (messages := merged(guess.messages))})
             texts = (text_of(message.get("content")) for message in reversed(guess.messages))
             marks = text.rsplit(MARK, len(list(itertools.takewhile(lambda each: each.endswith(MARK), texts))))
@@ -90,9 +92,9 @@ class Renderer:
         return await self.tokenizer.special_text(tokens[position]) is not None
 
     async def _position(self, start: str, tokens: Tokens) -> int:
-        """Returns the position in `tokens` at which the prompt's opening text `start` ends.
+        """Returns the index in a prompt's `tokens` at which `start`, a prefix of the prompt's text, ends.
 
-        The position is one token early, since the token at a cut can merge with what follows. It is never inside a
+        The index is one token early, since the token at a cut can merge with what follows. It is never inside a
         picture.
         """
         shared = common_prefix(await self.tokenizer.tokenize(start, remember=False), tokens)
@@ -115,10 +117,10 @@ class Renderer:
         return msgspec.Raw(b"[%b]" % encoded)
 
     async def delimiter(self, tokens: Tokens, start: int, at: int, end: int) -> tuple[int, str] | None:
-        """Finds a message delimiter that makes the server put a checkpoint at `at` or just before.
+        """Finds a text for `message_delimiters` that makes the server checkpoint its state at or before token `at`.
 
-        Returns the position and a text whose tokens occur only there in `tokens[start:end]`, or None if there is no
-        such text.
+        Returns the checkpoint's position, at most a few dozen tokens early, and a text whose tokens occur only at that
+        position in `tokens[start:end]`. Returns None if there is no such text.
         """
         span = tokens[start:end]
         for before, after in ((0, 4), (0, 16), (1, 4), (3, 4), (4, 16), (12, 16), (28, 32)):
@@ -130,7 +132,10 @@ class Renderer:
         return None
 
     async def _generation_suffix(self, chat: Json) -> str:
-        """Returns the text that ends a prompt but is missing once the reply is history, such as thinking tags."""
+        """Returns the text that the chat template puts at the end of a prompt but omits once the reply is history.
+
+        An example is the tag that opens a thinking model's thoughts.
+        """
         switches = {name: chat[name] for name in TEMPLATE_SWITCHES if name in chat}
         if self._last_suffix is None or self._last_suffix[0] != switches:
             asked = await self._llama().render(switches | {"messages": [_USER]})
@@ -153,10 +158,10 @@ class Renderer:
                 return otherwise
 
         async def start_of(index: int) -> int:
-            """Returns the token position at which a message's text starts.
+            """Returns the token index in the prompt at which the text of the chat's message number `index` starts.
 
-            The text is searched for. Only if it is short or not unique is a variant rendered, since a rendering costs
-            the server milliseconds.
+            The text is searched for. Only if it is short or not unique is the chat rendered again with another text in
+            its place, to see where the two differ, since a rendering costs the server milliseconds.
             """
             opening = text_of(messages[index].get("content")).strip()[:_SEARCHED_CHARS]
             if len(opening) > _SEARCHED_CHARS // 4 and text.count(opening) == 1:
@@ -179,7 +184,10 @@ class Renderer:
         )
 
     def _last_reply(self, messages: list[Json], tokens: Tokens, last_message: int) -> int:
-        """Estimates where the last assistant message starts, by counting back one boundary token per message."""
+        """Estimates the token index at which a prompt's last assistant message starts.
+
+        It counts back from the last message, one end-of-message token for each message.
+        """
         position = self._boundary_before(tokens, last_message, 0)
         for message in reversed(messages[:-1]):
             position = self._boundary_before(tokens, position - 1, 0)
@@ -188,10 +196,10 @@ class Renderer:
         return position
 
     async def _header(self, tokens: Tokens, position: int) -> int:
-        """Returns where the header begins of the message whose text starts at `position`.
+        """Returns the token index at which a message's role header begins, given the `position` where its text starts.
 
-        The server makes a checkpoint there. The header begins at the first special token after the token that ends the
-        previous message, or else at that ending token.
+        The server makes a checkpoint at that index. The header begins at the first special token after the token that
+        ends the previous message, or else at that ending token.
         """
         end = self._boundary_before(tokens, position, max(0, position - _HEADER_TOKENS))
         for at in range(end + 1, min(end + 3, position + 1)):

@@ -15,7 +15,7 @@ class Client(ABC):
 
     @abstractmethod
     async def forward(self, command: Send, connection: Connection) -> Answered | Failed:
-        """Sends the client's own request."""
+        """Forwards the client's request to the server, and returns a summary of the reply or of the failure."""
 
     @abstractmethod
     async def count(self, connection: Connection) -> int:
@@ -28,10 +28,10 @@ class Client(ABC):
         return True
 
     async def tokens_to_replay(self, connection: Connection, run: int | None) -> Tokens:
-        """Returns the tokens to replay in a check for NaN, or none if the prompt cannot be reproduced.
+        """Returns a prompt with which to test whether the server produced NaN for this request.
 
-        They are the prompt and the reply so far. If `run` says where a run of one token begins in the reply, they are
-        only the last few that lead into that run.
+        The tokens are the request's prompt and its reply so far, or empty if the prompt cannot be reproduced. If `run`
+        says where the reply began to repeat one token, they are only the last few that lead into that repetition.
         """
         return pack()
 

@@ -30,7 +30,10 @@ class ServerOutput:
 
     @property
     def pipes(self) -> dict[str, Any]:
-        """The pipe options for starting the server. On a terminal it keeps stdout, to show a download's progress."""
+        """The subprocess arguments that send the server's output to the proxy through a pipe.
+
+        On a terminal only stderr is piped, so that the server can show a download's progress on stdout.
+        """
         pipe = asyncio.subprocess.PIPE
         return {"stderr": pipe} if self._is_terminal else {"stdout": pipe, "stderr": asyncio.subprocess.STDOUT}
 
@@ -42,13 +45,13 @@ class ServerOutput:
                     self._take(text)
 
     async def show_all(self) -> None:
-        """Shows every line from now on, and drops the lines that were held back during the start."""
+        """Shows every line of the server's output from now on, and drops the lines held back during its start."""
         await asyncio.sleep(_LAG_S)
         self._is_holding = False
         self._held.clear()
 
     def show_held(self) -> None:
-        """Prints what was held back, for a start that has failed."""
+        """Prints the lines of the server's output that were held back during its start, once that start has failed."""
         while self._held:
             _write(self._held.popleft())
 

@@ -10,11 +10,12 @@ _TOOL_OUTPUT, _TOOL_RESULT = "function_call_output", "tool_result"  # of Respons
 
 
 def merged(messages: list[Json], text_type: str = "text") -> list[Json]:
-    """Joins each system or developer message after the first to the message before it.
+    """Returns a chat's messages with each system or developer message but the opening one joined to a neighbour.
 
-    No user message is added within a tool loop, since a thinking template would then drop that loop's thoughts. After a
-    reply the text joins the next message, or else becomes a user message. `text_type` is the type of
-    a part that holds text. A malformed message raises TypeError, KeyError or AttributeError.
+    The text is appended to the message before it. After an assistant's reply it joins the next message instead, or else
+    becomes a user message. No user message is added between tool calls and their results, since a thinking template
+    would then drop that turn's thoughts. `text_type` is the type of a content part that holds text. A malformed message
+    raises TypeError, KeyError or AttributeError.
     """
     result: list[Json] = []
     is_stand_in = False  # the last message is a system message that has become a user's
@@ -36,7 +37,10 @@ def merged(messages: list[Json], text_type: str = "text") -> list[Json]:
 
 
 def merged_into(body: Json, prompt_field: str, messages_field: str, text_type: str = "text") -> Json:
-    """Applies `merged` to a request whose system prompt has a field of its own, beside its messages."""
+    """Returns a request body with the system messages in its message list joined to the messages next to them.
+
+    It is for APIs whose system prompt has a field of its own, `prompt_field`. That prompt counts as the first message.
+    """
     if prompt_field not in body:
         return body | {messages_field: merged(body[messages_field], text_type)}
     first, *rest = merged([{"role": "system", "content": body[prompt_field] or ""}, *body[messages_field]], text_type)

@@ -14,7 +14,10 @@ Layout = frozenset[tuple[str, str, bool]]
 
 
 def layout_of(chat: Json) -> Layout:
-    """Describes where the chat has a second or later system message. It is empty for most chats."""
+    """Returns the places at which a chat has a system message after its first message, which is none for most chats.
+
+    Each place is the role before it, its own role, and whether it is among the chat's opening system messages.
+    """
     roles = [str(message["role"]) for message in chat["messages"]]
     leading = system_count(chat["messages"])
     return frozenset((roles[i - 1], roles[i], i < leading) for i in range(1, len(roles)) if roles[i] in SYSTEM_ROLES)
@@ -26,13 +29,17 @@ class TemplateCheck:
         self._needs_merging = LRUCache[Layout, bool](_MAX_LAYOUTS)
 
     def takes(self, layout: Layout) -> bool:
-        """True if the template has rendered such a chat, so that later ones are not kept waiting for a check."""
+        """Tells whether the chat template is known to accept a chat whose system messages are placed as in `layout`.
+
+        It goes by earlier results and does not ask the server, so that later chats are not kept waiting for a check.
+        """
         return self._needs_merging.get(layout) is False
 
     async def needs_merging(self, chat: Json, merged: Json) -> bool:
-        """True if the template refuses this very chat, and takes one like it once its system messages are merged.
+        """Asks the server whether its chat template refuses `chat` but accepts it with its system messages merged.
 
-        Raises ServerError if the server cannot tell now.
+        The merged form is not tried again if that of a similar chat was accepted. Raises ServerError if the server
+        cannot tell now.
         """
         layout = layout_of(chat)
         if await self._renders(chat):

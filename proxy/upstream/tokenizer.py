@@ -58,9 +58,9 @@ class PromptTokenizer:
         return bool(self._local_agrees)
 
     async def learn_boundary(self, between_messages: str) -> None:
-        """Learns the special token that ends a message, from the template's text between two messages.
+        """Finds and stores the special token that ends a message, given the chat template's text between two messages.
 
-        No merge crosses a special token, so the text after that token can be tokenized alone.
+        A tokenizer never merges text across a special token, so the text after that token can be tokenized alone.
         """
         for token in (await self._llama().tokenize(between_messages, add_special=False))[:2]:
             if text := await self.special_text(token):
@@ -99,7 +99,10 @@ class PromptTokenizer:
         warn_once("using the server's tokenizer", "", why="--tokenizer gives other tokens than the server's model")
 
     def _split(self, text: str) -> tuple[Tokens, str]:
-        """Returns the tokens of the longest start of `text` that was tokenized before, and the remaining text."""
+        """Splits `text` into a start whose tokens are known from a recent prompt, and the rest that must be tokenized.
+
+        Returns those tokens and the remaining text. The split is at the last end of a message that both prompts share.
+        """
         if self.boundary is None or not self._recent:
             return pack(), text
         shared, tokens = max(((common_prefix(old, text), tokens) for old, tokens in self._recent), key=lambda m: m[0])

@@ -73,9 +73,9 @@ class Upstream:
 
     @property
     def may_need_key(self) -> bool:
-        """True if the server needs a key, or if requests are relayed to it while that is unknown.
+        """True if the server needs an API key, or if requests are passed to it while that is still unknown.
 
-        It stays unknown while the server has only ever answered the test for a key with an error.
+        It stays unknown while the server has only ever answered `/props`, the test for a key, with a 5xx error.
         """
         return self.needs_key or (self._has_relayed_blindly and not self.access.is_known)
 
@@ -93,7 +93,7 @@ class Upstream:
 
     @property
     def loaded_models(self) -> list[str]:
-        """The ids of a router's models that are loaded or sleeping."""
+        """The ids of the loaded or sleeping models of a router, which is a llama-server with several models."""
         return [model.id for model in self._models if model.router_status.value in ("loaded", "sleeping")]
 
     def is_asleep(self, model: str | None) -> bool:
@@ -103,7 +103,10 @@ class Upstream:
         return next((model for model in self._models if name in (model.id, *(model.aliases or ()))), None)
 
     def model_id(self, name: str) -> str | None:
-        """Returns a router's id for a model's name or alias. Returns None on any other server, which ignores names."""
+        """Returns the id of the model with this name or alias on a router, which is a llama-server with several models.
+
+        An unknown name is returned as it is. Returns None on any other server, since that ignores names.
+        """
         return (self.find_model(name) or Model(name)).id if self.is_router else None
 
     def refusal(self, model: str) -> ProxyError | None:
@@ -118,7 +121,11 @@ class Upstream:
 
     @contextlib.asynccontextmanager
     async def keeping_loaded(self, model: str, query: Mapping[str, str]) -> AsyncIterator[None]:
-        """Waits until a router has room for the model. Nothing that the proxy sends unloads it inside the block."""
+        """Keeps a model from being unloaded by the proxy's other requests for the length of an `async with` block.
+
+        It first waits until the router, which is a llama-server with several models, has room for the model. It does
+        nothing on a server that has no limit on loaded models.
+        """
         limit = self.props.max_instances if self.props and self.find_model(model) else 0
         if limit <= 0 or (key := self.model_id(model)) is None:
             yield
@@ -147,7 +154,7 @@ class Upstream:
         self._restart, self._is_settled, self.health = restart, is_settled, Health.LOADING
 
     def note_death(self, why: str) -> None:
-        """Marks the server as down at once, since the next poll may be a second away."""
+        """Marks a server whose process has ended as down at once, since the next health check may be a second away."""
         self._deaths += 1
         self._was_connected, self.problem = False, why
         self._set_health(Health.DOWN)
@@ -160,9 +167,9 @@ class Upstream:
             await self.refresh()
 
     async def refresh(self, *, again: bool = False) -> None:
-        """Reads the server's health, properties and models anew. Callers at the same time share one reading.
+        """Asks the server for its health, properties and models, and stores them.
 
-        With `again`, a reading that began before this call does not count.
+        Concurrent callers share one query. With `again`, a query that began before this call does not count.
         """
         if again and self._refreshing is not None:
             await asyncio.shield(self._refreshing)
@@ -197,7 +204,10 @@ class Upstream:
         return not all(connection.is_settled.is_set() for connection in self.connections.values())
 
     async def connection(self, model: str, query: Mapping[str, str]) -> Connection | None:
-        """Returns the model's connection, which is opened if need be. Returns None where the proxy can only relay."""
+        """Returns the proxy's handle on a model of this server, which is set up first if need be.
+
+        Returns None if the proxy cannot control the server's slots, and so can only pass requests through.
+        """
         if Feature.ALL in self._settings.without:
             self.only_relays = "the proxy runs --without all"
             return None
@@ -296,9 +306,9 @@ class Upstream:
         return bool(self.props and self.props.is_sleeping) if model is None else self._status(model).value != "loaded"
 
     async def _has_other_files(self, connection: Connection) -> bool:
-        """Tells whether a file of the model has changed, but says False while the server is in use.
+        """Tells whether a file of the loaded model has changed on disk, but says False while the server is in use.
 
-        The caller closes the connection, and that would cut the replies that are running.
+        On True the caller closes the connection to the model, and that would cut the replies that are running.
         """
         if await connection.provenance.still_holds():
             return False
@@ -308,9 +318,10 @@ class Upstream:
         return (self.find_model(model) or Model(model)).router_status
 
     async def _connect(self, model: str | None, autoload: str | None) -> Connection | None:
-        """Opens a connection to a model within the stall time-out. Returns None where the proxy can only relay.
+        """Sets up and returns the proxy's handle on one of the server's models, or raises ProxyError on a time-out.
 
-        A server whose slots cannot be read is not asked for them again until it changes or has been down.
+        Returns None if the proxy cannot control the server's slots, and so can only pass requests through. A server
+        whose slots cannot be read is not asked for them again until it changes or has been down.
         """
         props = self.props
         try:

@@ -16,5 +16,5 @@ BY_PATH: dict[str, Dialect] = {
 
 
 def for_errors(path: str) -> Dialect:
-    """Returns the dialect that shapes the proxy's own errors on this path."""
+    """Returns the API format, such as OpenAI's or Anthropic's, in which the proxy writes its own errors on a path."""
     return BY_PATH.get(path.removesuffix("/count_tokens"), BY_PATH["/v1/chat/completions"])

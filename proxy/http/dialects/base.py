@@ -57,7 +57,10 @@ class Reply:
         return (thoughts or "") + (text or "")
 
     def add_call(self, id: str | None, name: str | None, arguments: str) -> str:
-        """Adds a piece of a tool call, and returns its arguments. A piece without an id continues the last call."""
+        """Adds a piece of a tool call to the reply that is being read, and returns the piece's `arguments` text.
+
+        A piece with an id starts a new tool call, and a piece without one continues the last.
+        """
         if id is not None or not self.calls:
             self.calls.append({"id": id or "", "name": "", "arguments": ""})
         self.calls[-1]["name"] += name or ""
@@ -96,12 +99,13 @@ class Dialect(ABC):
     count_route: str | None = None  # where the server counts such a prompt's tokens
     usual_keep_alive: KeepAlive = "comment"
     usual_echo = Echo()
-    may_repeat_progress = True  # its progress events carry nothing else, so a second attempt can send them again
+    may_repeat_progress = True  # its progress events carry nothing else, so a retry can send them again
 
     def prompt(self, body: Json) -> Prompt | None:
-        """Returns the request's fingerprint and its renderable form, or None if the body holds several prompts.
+        """Extracts the prompt from a request body, or returns None if the body holds several prompts.
 
-        A malformed body raises TypeError, KeyError or AttributeError.
+        The result holds hashes by which the prompt's conversation is recognised and, where possible, the prompt in a
+        form that the server can turn into tokens. A malformed body raises TypeError, KeyError or AttributeError.
         """
         return Prompt(chat_fingerprint(chat := self.chat_form(body)), chat)
 
@@ -125,14 +129,17 @@ class Dialect(ABC):
         return await llama.count_tokens(self.count_route or f"{path}/input_tokens", body)
 
     def keep_alive_for(self, headers: Mapping[str, str]) -> KeepAlive:
-        """Chooses the kind of keep-alive for a client whose profile names none."""
+        """Returns how to keep a client's idle stream alive: with SSE comments, or with empty events.
+
+        This is the default, for a client whose own settings (its profile) do not choose.
+        """
         return self.usual_keep_alive
 
     def keep_alive_event(self, reply: Reply) -> bytes:
         return COMMENT
 
     def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
-        """Returns an event that reports the prefill's progress, or nothing if the server has none in this dialect."""
+        """Returns a stream event that reports the prefill's progress, or b"" if this API format has no such event."""
         return b""
 
     def error_body(self, error: ProxyError) -> Json:

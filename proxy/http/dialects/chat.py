@@ -12,9 +12,9 @@ class Chat(Dialect):
     name = "chat"
 
     def keep_alive_for(self, headers: Mapping[str, str]) -> KeepAlive:
-        """Chooses comments as keep-alives for OpenAI's and Vercel's SDKs, which skip them, and events for others.
+        """Returns how to keep an idle stream alive: with SSE comments for OpenAI's and Vercel's SDKs, else with events.
 
-        LangChain, and Vercel's older releases, would keep an event's empty id.
+        Those SDKs skip comments. LangChain, and Vercel's older releases, would keep an event's empty id.
         """
         return "comment" if "X-Stainless-Lang" in headers or "ai-sdk/" in headers.get("User-Agent", "") else "event"
 
@@ -27,10 +27,11 @@ class Chat(Dialect):
         return self._read(data, "message", reply)
 
     def keep_alive_event(self, reply: Reply) -> bytes:
-        """Returns a chunk without content, which has the role only if the server has not named the reply yet.
+        """Returns a Chat Completions chunk without content, which keeps an idle stream alive.
 
-        A first delta must have the role, or LangChain drops the tool calls that follow it. A delta with the reply's id
-        must not, since OpenAI's Python SDK would append that role to the server's.
+        The chunk has the assistant's role only if the server has not sent the reply's id yet. A first delta must have
+        the role, or LangChain drops the tool calls that follow it. A delta with the reply's id must not, since OpenAI's
+        Python SDK would append that role to the server's.
         """
         return sse.encode(_chunk({} if reply.head else {"role": "assistant"}) | reply.head)
 
@@ -52,7 +53,7 @@ class Chat(Dialect):
 
 
 def _chunk(delta: Json) -> Json:
-    """Makes a chunk that names no reply: its id, object, time and model are empty.
+    """Builds a Chat Completions stream chunk around `delta`, with an empty id, object, time and model.
 
     SDKs take no id or model from a chunk in which all four are empty, since Azure sends such chunks.
     """

@@ -12,7 +12,7 @@ from proxy.http.dialects.base import Dialect, Reply
 from proxy.llama import sse
 from proxy.upstream import system_messages
 
-# llama-server blanks this stamp, which differs in every request of Claude Code's.
+# llama-server blanks these five characters of the system prompt, which differ in every request of Claude Code's.
 _BILLING_STAMP = re.compile(r"\A(x-anthropic-billing-header:.*?cch=).{5};", re.DOTALL)
 _ERROR_TYPES = {403: "permission_error", 413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error"}
 

@@ -59,9 +59,10 @@ class Responses(Dialect):
         return sse.encode({"type": "ping"}, "ping")
 
     def progress_event(self, progress: Json, *, is_first: bool) -> bytes:
-        """Returns a `response.in_progress` event with the progress, after a `response.created` if it is the first.
+        """Returns a `response.in_progress` stream event that reports the prefill's progress to a Responses API client.
 
-        The SDKs insist that a stream begins with `response.created`. The server's own follows later, with the real id.
+        The first such event comes after a `response.created`, since the SDKs insist that a stream begins with one. The
+        server's own follows later, with the real id.
         """
         response = {"response": {"id": "", "object": "response", "status": "in_progress", "output": []}}
         created = sse.encode({"type": "response.created"} | response, "response.created") if is_first else b""
@@ -69,10 +70,11 @@ class Responses(Dialect):
         return created + sse.encode({"type": name} | response | {"prompt_progress": progress}, name)
 
     def error_event(self, body: Json) -> bytes:
-        """Returns a `response.failed` event that holds the error twice.
+        """Returns the `response.failed` stream event that reports an error to a Responses API client.
 
-        Codex reads the error in `response`, and OpenAI's SDKs raise on the error at the top. Vercel's SDK refuses the
-        event without a `sequence_number`. The server numbers no events, so no number is repeated.
+        The event holds the error twice: Codex reads it in `response`, and OpenAI's SDKs raise on the one at the top.
+        Vercel's SDK refuses the event without a `sequence_number`. The server numbers no events, so no number is
+        repeated.
         """
         error = body["error"] | {"code": str(body["error"].get("code"))}
         failed = {"type": "response.failed", "response": {"object": "response", "status": "failed", "error": error}}
