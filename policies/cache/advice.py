@@ -6,7 +6,10 @@ from policies.views import Advice
 
 
 def advice(caps: Capabilities, *, has_queued: bool) -> tuple[Advice, ...]:
-    """Lists better flags for the server. `has_queued` says that an answered request has found another one there."""
+    """Returns the flags that would make a server work better, each with the reason, as advice for its user.
+
+    `has_queued` is True once a request has arrived while the server was busy with another.
+    """
     found = []
     # A second cache may be an indexer's, so only the model's file or a snapshot's size proves a window.
     has_window = caps.info.window_tokens or caps.saves_whole_state is False

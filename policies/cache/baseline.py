@@ -9,7 +9,7 @@ from policies.cache.slot_cache import Ending, Prompt, Seat, SlotCache
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """One request as the server alone would have handled it."""
+    """One request as the server would have handled it without the proxy."""
 
     query: Query
     start: Start | None = None  # None while it waits for a slot
@@ -27,11 +27,11 @@ class Baseline:
         self._abandoned: set[Seat] = set()  # slots whose last request left at an unknown point of its prefill
 
     def has_in_a_slot(self, cache: SlotCache) -> bool:
-        """True if the server alone would still have this state in an idle slot."""
+        """True if the server, had it run without the proxy, would still have this cached prompt in an idle slot."""
         return cache.prompt is not None and any(seat.cache.is_of(cache.prompt.fingerprint) for seat in self._idle())
 
     def has(self, cache: SlotCache) -> bool:
-        """True if the server alone would still have this state, in a slot or in its RAM cache."""
+        """True if the server, had it run without the proxy, would still have this prompt in an idle slot or in RAM."""
         is_in_ram = cache.prompt is not None and any(each.is_of(cache.prompt.fingerprint) for each in self._model.ram)
         return is_in_ram or self.has_in_a_slot(cache)
 
@@ -42,9 +42,10 @@ class Baseline:
             self._deferred.append(turn)
 
     def start_of(self, turn: Turn) -> Start:
-        """Returns what an answered request would have started from at the server alone.
+        """Returns the cached state that an answered request would have started from, had there been no proxy.
 
-        If the request is still queued in the baseline, it overtakes the others and gets the least recently used slot.
+        If the request is still queued in this simulation of the server, it overtakes the others and gets the least
+        recently used slot.
         """
         if turn.start is None:
             self._deferred.remove(turn)
@@ -53,7 +54,10 @@ class Baseline:
         return turn.start
 
     def answer(self, turn: Turn, prompt: Prompt, reused: int, reply: int | None) -> None:
-        """Records what a request leaves in its slot. `reply` is None if it was cancelled before its first token."""
+        """Records what a request would have left in its slot, had the server run without the proxy.
+
+        `reply` is the reply's length in tokens, or None if the request was cancelled before its first token.
+        """
         cache, ending = self._running[turn].cache, Ending.CUT_SHORT if reply is None else Ending.REPLY
         self._model.compute(cache, turn.query, reused, ending, reply or 0)
         cache.prompt, turn.is_answered = prompt, reply is not None

@@ -15,7 +15,10 @@ class WriteBudget:
         self._wanted_bytes = 1  # the size of the last save, if that was refused
 
     def load(self, others: Iterable[tuple[float, int]]) -> None:
-        """Replaces the known writes of other runs with these times and sizes."""
+        """Replaces the record of other proxy processes' snapshot writes, which count toward the daily limit too.
+
+        `others` holds the time and size of each write.
+        """
         self._writes = deque(sorted([*self._own, *others]))
         self._spent_bytes = sum(size_bytes for _, size_bytes in self._writes)
 
@@ -30,9 +33,9 @@ class WriteBudget:
         return self._spent_bytes
 
     def allows(self, size_bytes: int, now: float) -> bool:
-        """True if a write of this size fits the budget.
+        """True if a snapshot of this size can be written within the daily limit on bytes written.
 
-        After a refusal, `is_spent` is true until a write of that size fits, unless it exceeds the whole budget.
+        After a refusal, `is_spent` is true until a write of that size fits, unless the size exceeds the whole limit.
         """
         fits = self.spent_bytes(now) + size_bytes <= self.limit_bytes
         self._wanted_bytes = size_bytes if not fits and size_bytes <= self.limit_bytes else 1

@@ -104,7 +104,10 @@ class Capabilities:
         self.shares_pool = is_shared if self.shares_pool is None else self.shares_pool
 
     def observe_idle_slot(self, *, was_cleared: bool) -> None:
-        """Learns if the server clears idle slots, from a slot that was idle while a request started in another."""
+        """Records whether the server empties idle slots when a request starts in another slot, unless that is known.
+
+        A server that does so also has a RAM cache, and its slots share one KV cache.
+        """
         if self.clears_idle_slots is None:
             self.clears_idle_slots = was_cleared
             if was_cleared:
@@ -114,14 +117,19 @@ class Capabilities:
         self.mixes_adapters = self.info.has_adapters
 
     def observe_batches(self, result: Prefilled) -> None:
-        """Learns if the server keeps checkpoints. If so, it gives a prompt's last few tokens a batch of their own."""
+        """Records whether the server keeps checkpoints (saved states to roll back to), judging by a prefill's batches.
+
+        A server that keeps them gives a prompt's last few tokens a batch of their own.
+        """
         ends = result.batch_ends
         self.keeps_checkpoints = bool(ends) and ends[-1] - CHECKPOINT_DISTANCE in ends
 
     def observe_probe(self, kind: Memory, marked: Prefilled, first: Transferred, last: Transferred) -> None:
-        """Learns the kind of memory, whether batches split at user messages, and how files grow, from a calibration.
+        """Records the results of the proxy's short test of a model.
 
-        `marked` is a short prompt's prefill with two user messages. `first` and `last` are two saves of that prompt.
+        They are how far a slot can be rolled back (`kind`), whether the server starts a new batch at each user message,
+        and how a snapshot's size grows with its tokens. `marked` is the prefill of a short prompt with two user
+        messages. `first` and `last` are saves of a shorter and a longer prompt.
         """
         self.memory = kind
         if len(marked.checkpoints_at) > 1:
@@ -130,9 +138,10 @@ class Capabilities:
         self.file_growth = self.state_bytes = last.size_bytes - per_token * last.tokens, per_token
 
     def observe_layout(self, layout: CacheLayout) -> None:
-        """Learns if slots share a pool and if the model has a window, from the caches in an empty slot's file.
+        """Records whether the slots share one KV cache, and whether the model has sliding-window attention.
 
-        A second cache in the file is either a sliding window or an indexer's cache.
+        `layout` lists the caches in the saved file of an empty slot. A second cache there is either a sliding window or
+        the cache of a sparse-attention indexer, so it does not always count as a window.
         """
         self.shares_pool = layout.streams < self.info.slot_count
         given = self.info.settings
@@ -177,7 +186,7 @@ class Capabilities:
         self.defers_proof = is_deferred
 
     def is_cut_to_window(self, snapshot: Snapshot) -> bool:
-        """True if a snapshot holds only a sliding window.
+        """True if a snapshot's size shows that it holds only the sliding attention window, and not all earlier tokens.
 
         Such a file is smaller than a whole cache, which grows by the same bytes with every token.
         """
@@ -190,12 +199,18 @@ class Capabilities:
 
     @property
     def has_draft_state(self) -> bool:
-        """True if speculation keeps a state of its own, which no file holds and whose size is not known."""
+        """True if the server may use a kind of speculative decoding that has its own cache, as a draft model does.
+
+        No snapshot holds that cache, and its size is not known.
+        """
         return self.info.speculates and not (self.info.settings and self.info.settings.drafts_only_from_ngrams)
 
     @property
     def may_shift(self) -> bool:
-        """True if `--cache-reuse` can move what a slot holds to other positions, which gives an approximate answer."""
+        """True if the server may shift cached tokens to other positions under `--cache-reuse`.
+
+        Its answers are then only approximate.
+        """
         is_asked_for = self.info.settings is not None and bool(self.info.settings.number("--cache-reuse"))
         return is_asked_for and not self.keeps_checkpoints and not self.info.has_projector
 
@@ -206,7 +221,10 @@ class Capabilities:
 
     @property
     def would_cache_idle_slots(self) -> bool:
-        """True if the user's own command copies idle slots to the RAM cache, and clears those of a shared pool."""
+        """True if the server, started without the flags that the proxy adds, would copy idle slots to its RAM cache.
+
+        If its slots share one KV cache, it would also empty them.
+        """
         if (given := self.info.settings) is None:
             return bool(self.clears_idle_slots)
         return given.get("--cache-idle-slots") != "0" and self.has_ram_cache is not False
@@ -233,10 +251,10 @@ class Capabilities:
 
     @property
     def may_have_ram_cache(self) -> bool:
-        """True unless the server is known to have no RAM cache.
+        """True unless the server is known to have no RAM cache, where it keeps prompts that have lost their slot.
 
-        If pinned requests skip the cache on a build that reports its slots' sizes, there is none, since only older
-        builds keep pinned requests from it.
+        Only older builds skip that cache for a request that names its slot. So if a newer build (one that reports its
+        slots' sizes) skips it, there is none.
         """
         return self.has_ram_cache is not False and not (self.pins_use_ram_cache is False and self.reports_sizes)
 
@@ -251,7 +269,10 @@ class Capabilities:
 
     @property
     def restores_may_work(self) -> bool:
-        """True if nothing known rules out restores. A spent write budget does not, since reading wears no disk."""
+        """True if nothing known so far rules out loading snapshot files into this server's slots.
+
+        Reaching the daily limit on writes does not rule that out, since reading wears no disk.
+        """
         return self._why_no_files is None
 
     @property
@@ -278,7 +299,10 @@ class Capabilities:
 
     @property
     def may_lose_window(self) -> bool:
-        """True if saving a slot, to a file or to the RAM cache, may drop the tokens outside its window."""
+        """True if the server may keep only the sliding attention window when it saves a slot that holds more.
+
+        That happens under `--swa-full`, both to a file and to a copy in the RAM cache.
+        """
         return self.may_keep_whole_window and not self.saves_whole_state
 
     @property
@@ -287,20 +311,23 @@ class Capabilities:
 
     @property
     def may_mix_slots(self) -> bool:
-        """True if the slots may share a pool, so that one slot's cells may lie between another's."""
+        """True if the server has several slots that may share one KV cache, so that their tokens may be interleaved."""
         return self.info.slot_count > 1 and self.shares_pool is not False
 
     @property
     def shares_window_cells(self) -> bool:
-        """True if one slot's batch may take the oldest cell of another slot's window, or its padding.
+        """True if work in one slot may overwrite KV cache cells that a snapshot of another slot needs.
 
-        A file of that slot needs both.
+        These are the oldest cell of that slot's sliding attention window, and the padding cell before the window.
         """
         return self.pads_window and self.may_mix_slots
 
     @property
     def is_guarded(self) -> bool:
-        """True if the server can reuse state that is wrong, so that the proxy must guard against that; see `trust`."""
+        """True if this server may answer from wrong cached state, so that the proxy must check a slot before each use.
+
+        The causes are a partly lost sliding window, or state computed with other LoRA scales; see the module `trust`.
+        """
         return self.may_lose_window or self.may_overwrite_window or self.mixes_adapters
 
     @property
@@ -309,9 +336,10 @@ class Capabilities:
 
     @property
     def picks_slots(self) -> bool:
-        """True if the server, not the proxy, must choose the slot.
+        """True if the proxy must leave the choice of a request's slot to the server, since that empties idle slots.
 
-        A pin to a slot that it has cleared would skip its RAM cache.
+        A request that names an emptied slot would skip the server's RAM cache. The proxy still chooses on a server that
+        may reuse wrong state.
         """
         return bool(self.clears_idle_slots) and not self.is_guarded
 

@@ -56,7 +56,10 @@ class Catalog:
 
     @property
     def extra_bytes(self) -> int:
-        """Returns the most bytes that a fork of llama.cpp wrote beside one file, as an estimate for the next file."""
+        """Returns the most bytes that any one snapshot has in extra files, as an estimate for the next snapshot.
+
+        Some forks of llama.cpp write such files beside each snapshot.
+        """
         return max((snapshot.extra_bytes for snapshot in self.snapshots.values()), default=0)
 
     def load(self, snapshots: Iterable[Snapshot], models: Iterable[StoredModel], now: float) -> None:
@@ -75,7 +78,11 @@ class Catalog:
         return "the last 24 hours have used up --write-budget" if self.budget.is_spent(now) else None
 
     def has_plenty_for(self, size_bytes: float, now: float) -> bool:
-        """True if a spare file of this size leaves half of the folder and of the write budget to conversations."""
+        """True if there is ample room for a snapshot of this size that may never be used.
+
+        It must take at most half of the space for snapshots, and leave half of the daily limit on writes unspent. The
+        rest is kept for the snapshots of conversations.
+        """
         fits = 2 * size_bytes <= min(self._limit_bytes, self._room_bytes)
         return fits and 2 * (self.budget.spent_bytes(now) + size_bytes) <= self.budget.limit_bytes
 
@@ -91,9 +98,9 @@ class Catalog:
         return [snapshot for snapshot in self.snapshots.values() if snapshot.namespace in namespaces]
 
     def best(self, scope: str, tokens: Tokens, in_part: bool, most: float = math.inf) -> Match | None:
-        """Returns the snapshot from which most of the first `most` tokens can be reused, or None if none fits.
+        """Returns the snapshot that supplies most of a prompt's first `most` tokens, with their number, or None.
 
-        `in_part` says whether a prompt can start from a file that goes on differently.
+        With `in_part`, a snapshot counts even if only its start matches the prompt. Otherwise all of it must match.
         """
         key = scope, id(tokens), in_part  # cached, since each dispatch asks again for every waiting request
         if key not in self._found:
@@ -116,9 +123,10 @@ class Catalog:
         self._out.append(KeepModel(model))
 
     def reserve(self, location: SaveLocation, expected: int, now: float) -> str | None:
-        """Makes room for `expected` bytes and returns a name to save under, or None if the save cannot be made.
+        """Reserves room for a new snapshot of `expected` bytes, and returns a file name to save it under.
 
-        The caller must end the reservation with `commit` or `abandon`.
+        Other snapshots are deleted if need be. Returns None if a limit on space, writes or names forbids the save. The
+        caller must end the reservation with `commit` or `abandon`.
         """
         if expected > self._limit_bytes:
             why = "one conversation needs more than --slot-dir-size"
@@ -170,9 +178,9 @@ class Catalog:
                 self._out.append(DeleteFile(name))
 
     def drop_superseded(self, scope: str, conversation_id: int, needed: Iterable[Tokens], in_part: bool) -> None:
-        """Drops a conversation's own snapshots that are not the best start for any prefix in `needed`.
+        """Deletes a conversation's snapshots, except the best one to restore for each token sequence in `needed`.
 
-        A model's reference, and a file that is being restored, are kept.
+        A file that is being restored is also kept, as is the one that is used to check the model after a restart.
         """
         keep = {match.snapshot for prefix in needed if (match := self.best(scope, prefix, in_part))}
         own = [s for s in self.snapshots.values() if s.conversation_id == conversation_id and s.scope == scope]
@@ -181,13 +189,19 @@ class Catalog:
                 self.drop(s.name)
 
     def set_aside(self, conversation_id: int) -> None:
-        """Marks a conversation's files as spare once it has switched modes, so that new files do not supersede them."""
+        """Marks a conversation's snapshots as spare, so that its newer snapshots do not replace them.
+
+        This is for when the agent has switched modes, as from planning to building, and may switch back.
+        """
         for s in list(self.snapshots.values()):
             if s.conversation_id == conversation_id and s.kind is Kind.CONVERSATION:
                 self.update(s, kind=Kind.SPARE)
 
     def drop_outgrown(self, longer: Snapshot) -> None:
-        """Drops the spare snapshots that are a prefix of `longer`, except a model's reference."""
+        """Deletes the spare snapshots (saved for prompts that may never come) that are a prefix of snapshot `longer`.
+
+        The snapshot that is used to check the model after a restart is kept.
+        """
         holders = (s for _, found in self.tree.contained(longer.scope, longer.tokens) for s in found)
         for s in [s for s in holders if s.kind is Kind.SPARE and s is not longer and not s.reference]:
             self.drop(s.name)
@@ -221,10 +235,11 @@ class Catalog:
         return None
 
     def _least_wanted_first(self, snapshots: list[Snapshot], now: float) -> list[Snapshot]:
-        """Returns the snapshots in the order in which to drop them, without those that are being restored.
+        """Returns the snapshots in the order in which to delete them, without those that are being restored.
 
         A snapshot's worth is the prefill that it saves per byte, times its chance of being read, which falls with its
-        age. A model's reference comes after the model's other snapshots, which are of no use without it.
+        age. The snapshot that is used to check a model after a restart comes after that model's others, which are of no
+        use without it.
         """
         worth = {
             s: _CHANCES[s.kind] * len(s.tokens) / s.disk_bytes / (_HALF_FORGOTTEN_S + max(0.0, now - s.used_at))

@@ -34,7 +34,10 @@ class TransferSpeed:
     _measured_at: float = 0.0
 
     def observe(self, tokens: int, seconds: float, now: float) -> None:
-        """Records a transfer's time. One slow transfer raises the estimate at once; fast ones lower it gradually."""
+        """Updates the estimated speed of saving, restoring or swapping a slot's state, from one measured time.
+
+        One slow measurement raises the expected time at once; fast ones lower it gradually.
+        """
         rate = seconds / (tokens + self.fixed_tokens)
         self._latest_rate = max(rate, _blend(self._rate(now), rate))
         self._measured_at = now
@@ -48,7 +51,7 @@ class TransferSpeed:
 
 @dataclass(slots=True)
 class DepthCost:
-    """How a token's time grows with the cells that attention runs over."""
+    """How a token's time grows with the number of tokens in the KV cache, which attention runs over."""
 
     _samples: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=32))
 
@@ -56,9 +59,9 @@ class DepthCost:
         self._samples.append((cells, seconds_per_token))
 
     def added_seconds(self, cells: int, usual_seconds_per_token: float) -> float:
-        """Returns the seconds that so many more cells add to each token.
+        """Returns how many seconds longer each token takes to compute when the KV cache holds `cells` more tokens.
 
-        The slope is assumed until the samples span several depths.
+        A fixed slope is assumed until there are enough timings at clearly different context lengths.
         """
         depths, seconds = [each[0] for each in self._samples], [each[1] for each in self._samples]
         if len(depths) < 4 or max(depths) - min(depths) < _MIN_SPREAD_CELLS:
@@ -86,12 +89,18 @@ class Costs:
 
     @property
     def call_seconds(self) -> float:
-        """Returns the fixed cost of one more batch, whatever its size. With experts on the CPU, it can be seconds."""
+        """Returns the fixed seconds that the server takes for each batch, whatever its size; 0 if too small to measure.
+
+        With a mixture-of-experts model's experts on the CPU, this can be whole seconds.
+        """
         return self._excess_s if self._excess_s > _NOISE_S else 0.0
 
     @property
     def lost_draft_seconds(self) -> float:
-        """Returns the seconds that one restore is expected to add to later replies, through drafts that are lost."""
+        """Returns the seconds that restoring a snapshot is expected to add to later replies under speculative decoding.
+
+        A snapshot lacks the draft model's cache, so fewer draft tokens are accepted afterwards.
+        """
         return lost_share(self.drafts) * _RESTORED_REPLIES * (self.reply_tokens or 0) * (self.step_seconds or 0)
 
     @property
@@ -117,9 +126,10 @@ class Costs:
         self._saves_from = now + _PAUSE_AFTER_FAILURE_S
 
     def observe_prefill(self, tokens: int, seconds: float, *, had_company: bool = False) -> None:
-        """Updates the estimates of a prompt token's time and of a call's fixed cost from one prefill.
+        """Updates the estimated time per prompt token and fixed time per server call, from one timed prefill.
 
-        Other work only ever adds to a call's time, so the fixed cost comes from the cheapest short prefill.
+        `had_company` says that other requests ran at the same time. Other work only ever adds time, so the fixed time
+        comes from the cheapest short prefill.
         """
         if seconds <= 0 or tokens <= 0:
             return
@@ -143,14 +153,17 @@ class Costs:
         self.turn_seconds = _blend(self.turn_seconds, prefill_s + reply_s)
 
     def observe_depth(self, cells: int, prefilled: int, prefill_s: float, reply_tokens: int, reply_s: float) -> None:
-        """Learns how depth slows tokens down, from a request that ran alone with `cells` in use at its prompt's end."""
+        """Records one request's time per prompt token and per reply token, to learn how a longer context slows them.
+
+        The request must have run alone. `cells` is the number of tokens in the KV cache at the end of its prompt.
+        """
         if prefilled >= 8 * MIN_GAIN_TOKENS:
             self.prefill_depth.observe(cells - prefilled // 2, max(0.0, prefill_s - self.call_seconds) / prefilled)
         if reply_tokens >= MIN_GAIN_TOKENS:
             self.reply_depth.observe(cells, reply_s / reply_tokens)
 
     def attention_seconds(self, cells: int, prompt_tokens: int, reply_tokens: float) -> float:
-        """Returns the seconds that so many idle cells in a shared pool add to a request."""
+        """Returns the seconds that a request loses because idle slots keep `cells` tokens in the shared KV cache."""
         prefill_s = prompt_tokens * self.prefill_depth.added_seconds(cells, self.prefill_seconds(1))
         return prefill_s + reply_tokens * self.reply_depth.added_seconds(cells, self.step_seconds or 0.0)
 
@@ -158,11 +171,14 @@ class Costs:
         return tokens * (self.seconds_per_prompt_token or self.assumed_seconds_per_prompt_token)
 
     def swap_seconds(self, tokens: int, now: float) -> float:
-        """Returns the expected time of a swap with the RAM cache. Until one has been timed, that of a save is used."""
+        """Returns the expected seconds to copy so many tokens' state between a slot and the server's RAM cache.
+
+        Until such a copy has been timed, the time of a save to a file is used.
+        """
         return (self.swap.seconds(tokens, now) or self.save.seconds(tokens, now)) if tokens else 0.0
 
     def restore_seconds(self, tokens: int, now: float) -> float:
-        """Returns the expected time of a restore, including the call that empties the slot first.
+        """Returns the expected seconds to load a snapshot into a slot, including the call that empties the slot first.
 
         Until a restore has been timed, it is taken to cost half a save.
         """
@@ -173,7 +189,7 @@ class Costs:
         return gain_tokens >= MIN_GAIN_TOKENS and cost < self.prefill_seconds(gain_tokens)
 
     def save_pays(self, size_tokens: int, gain_tokens: int, now: float, uses: float = 1.0, also_s: float = 0.0) -> bool:
-        """True if a save and its restores cost less time than the prefills that they spare.
+        """True if saving a snapshot and restoring it later costs less time than the prefills that this avoids.
 
         `uses` is how many restores of the snapshot to expect. The result is False for a while after a failed save.
         """

@@ -15,16 +15,20 @@ _ASSUMED_LOSS = 0.5  # the share of accepted drafts taken to be lost, until repl
 
 
 def counted(drafts: Drafts, reply: Acceptance, *, is_restored: bool) -> Drafts:
-    """Returns the counts of accepted drafts with one more reply added."""
+    """Returns the statistics of accepted draft tokens in speculative decoding, updated with one more reply.
+
+    Replies that follow the restore of a snapshot are counted apart from the others.
+    """
     if is_restored:
         return Drafts(drafts.computed, _added(drafts.restored, reply))
     return Drafts(_added(drafts.computed, reply), _faded(drafts.restored, reply.tokens / _FORGOTTEN_TOKENS))
 
 
 def lost_share(drafts: Drafts) -> float:
-    """Returns the share of its time that a reply loses after a restore, through fewer accepted drafts.
+    """Returns the share of a reply's time that is lost because fewer draft tokens are accepted after a restore.
 
-    The share is 0 until enough replies without a restore have been counted.
+    A restored snapshot lacks the cache of speculative decoding's draft model. The share is 0 until enough replies
+    without a restore have been counted.
     """
     computed, restored = drafts.computed, drafts.restored
     if computed.tokens < _ENOUGH_TOKENS:
@@ -36,7 +40,7 @@ def lost_share(drafts: Drafts) -> float:
 
 
 def are_worse(drafts: Drafts) -> bool:
-    """True if replies after a restore have been measured, and not only assumed, to accept fewer drafts."""
+    """True if speculative decoding has been measured, not only assumed, to work worse after restoring a snapshot."""
     return drafts.restored.tokens >= _ENOUGH_TOKENS and lost_share(drafts) > 0
 
 

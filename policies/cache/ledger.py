@@ -27,7 +27,7 @@ class _Account:
 
     @property
     def is_losing(self) -> bool:
-        """True if the move's last few losses outweigh what it has gained between them."""
+        """True if the last few time losses of one kind of proxy action outweigh its gains since the first of them."""
         losses = [index for index, seconds in enumerate(self.latest) if seconds <= 0]
         judged = list(self.latest)[losses[-_LOSSES] :] if len(losses) >= _LOSSES else [1.0]
         return sum(seconds * (_MARGIN if seconds > 0 else 1) for seconds in judged) <= 0
@@ -41,9 +41,11 @@ class Ledger:
     def book(
         self, model: str, party: Party, move: Move, seconds: float, now: float, *, counts: bool, is_sequel: bool = False
     ) -> float | None:
-        """Books a gain or a loss. If the amount `counts` and makes the move step back, returns for how many seconds.
+        """Records the seconds that one kind of proxy action, such as a restore, gained or lost for a model and client.
 
-        A sequel is a late cost of the move's last use, and is judged together with what that use gained.
+        If repeated losses now suspend that kind of action, returns for how many seconds, and otherwise None. Only an
+        amount with `counts` set can suspend it. `is_sequel` marks a late cost of the action's last use, which is judged
+        together with what that use gained.
         """
         account = self._accounts.setdefault((model, party, move), _Account())
         account.gained_s += max(0.0, seconds)
@@ -65,7 +67,10 @@ class Ledger:
         return rest_s
 
     def is_behind(self, model: str) -> bool:
-        """True if the moves in `TRADES`, taken together, have lost time lately on this model."""
+        """True if the proxy's actions that can help one client at another's cost have lately lost time on this model.
+
+        Those actions, such as saves and restores, are listed in `TRADES`, and their gains and losses are added up.
+        """
         return self._balances.get(model, 0.0) < -_DOUBT_S
 
     def has_stepped_back(self, model: str, party: Party, move: Move, now: float) -> bool:

@@ -59,7 +59,11 @@ def shared_tokens(cache: SlotCache, query: Query) -> int:
 
 
 def longest_without_swap(shared: int) -> int:
-    """Returns the greatest length of a slot or prompt at which so many shared tokens surely prevent a swap."""
+    """Returns the most tokens that a slot or a prompt can have before the server may turn to its RAM cache.
+
+    `shared` is the length of their common prefix. While that is over half of each, the server surely keeps the slot's
+    state, and does not swap it for a cached one.
+    """
     return int(shared / _KEPT_SHARE) - 1
 
 
@@ -71,15 +75,19 @@ class ServerModel:
         self.dropped: deque[SlotCache] = deque(maxlen=_MAX_DROPPED)
 
     def pick(self, query: Query, idle: Sequence[_Seat]) -> _Seat:
-        """Returns the slot that the server gives an unpinned request: the most similar, or else the longest idle."""
+        """Predicts the slot that the server chooses for a request that names no slot.
+
+        That is the idle slot that shares most of the prompt, if it shares enough, or else the one idle for longest.
+        """
         best = max(idle, key=lambda seat: shared_tokens(seat.cache, query))
         is_similar = self._is_similar(shared_tokens(best.cache, query), query)
         return best if is_similar else min(reversed(idle), key=lambda seat: seat.used_at)
 
     def start(self, query: Query, cache: SlotCache, *, is_pinned: bool = True) -> Start:
-        """Returns what the prompt would start from in a slot with this state: the state itself, or a RAM cache entry.
+        """Predicts the cached state that a prompt would start from in a given slot, and how many tokens it would reuse.
 
-        A pin to an empty slot skips the RAM cache.
+        That state is the slot's own, or an entry that the server swaps in from its RAM cache. A request that names an
+        empty slot skips the RAM cache.
         """
         shared, caps = shared_tokens(cache, query), self._caps
         may_swap = caps.pins_use_ram_cache and not cache.is_empty if is_pinned else caps.may_have_ram_cache
@@ -95,13 +103,19 @@ class ServerModel:
         return Start(source, shared, reused, True, moved)
 
     def reusable(self, cache: SlotCache, shared: int, size: int) -> int:
-        """Returns how many of the shared tokens need no prefill. The server always computes a prompt's last token."""
+        """Returns how many of the `shared` tokens that a prompt has in common with a cached state need no prefill.
+
+        Some models can roll back only to a checkpoint, and the server always computes a prompt's last token.
+        """
         most = max(0, min(shared, size - 1))
         is_direct = self._caps.memory.rolls_back_anywhere or most == cache.held_tokens
         return most if is_direct else cache.checkpoint_before(most + 1)
 
     def checkpoints_after(self, before: Iterable[int], reused: int, query: Query) -> tuple[int, ...]:
-        """Returns a slot's checkpoints after it has computed the prompt from `reused` on, given those `before`."""
+        """Predicts the positions of a slot's checkpoints (saved states to roll back to) after a prompt's prefill.
+
+        The prefill starts at position `reused`, and `before` holds the positions of the checkpoints until then.
+        """
         caps, memory = self._caps, self._caps.memory
         kept, own = [at for at in before if at <= reused], list[int]()
         end, users = query.size - CHECKPOINT_DISTANCE, query.user_starts * memory.checkpoints_at_users
@@ -117,16 +131,19 @@ class ServerModel:
         return tuple(kept) if caps.max_checkpoints else ()
 
     def would_drop(self, cache: SlotCache) -> list[SlotCache]:
-        """Returns the RAM cache entries that storing this state would push out, or the state if it does not fit."""
+        """Predicts which entries the server's RAM cache would evict to store a slot's state.
+
+        If the state does not fit at all, the list holds only that state.
+        """
         if not self._can_store(cache):
             return [cache]
         after = self._after_storing(cache)
         return [entry for entry in self.ram if entry not in after and not _contains(cache, entry)]
 
     def launch(self, query: Query, seat: Seat, *, is_pinned: bool) -> Start:
-        """Updates the model as the server gives the prompt this slot, with any swap.
+        """Updates the simulated server as it assigns a slot to a prompt, and returns the state the prompt starts from.
 
-        Returns what the prompt starts from.
+        That includes any swap of the slot's state with an entry of the server's RAM cache.
         """
         start = self.start(query, seat.cache, is_pinned=is_pinned)
         if start.swaps:
@@ -137,12 +154,18 @@ class ServerModel:
         return start
 
     def store(self, cache: SlotCache) -> None:
-        """Updates the model as the server copies a slot's state to its RAM cache."""
+        """Adds a copy of a slot's state to the proxy's simulation of the server's RAM cache.
+
+        The entries that this evicts are noted.
+        """
         self.dropped += self.would_drop(copy := replace(cache, idle_during_launch=False))
         self.ram = self._after_storing(copy)
 
     def compute(self, cache: SlotCache, query: Query, reused: int, ending: Ending, reply_tokens: int = 0) -> None:
-        """Updates a state as the server rolls it back to `reused` tokens, and computes the prompt and the reply."""
+        """Updates the record of a slot's contents for a request that reused `reused` tokens and computed the rest.
+
+        Afterwards the record holds the prompt, the reply and the new checkpoints.
+        """
         cache.checkpoints = self.checkpoints_after(cache.checkpoints, reused, query)
         known = reused if query.follows else query.size
         cache.tokens = query.tokens if len(query.tokens) <= known else query.tokens[:known]
@@ -151,10 +174,10 @@ class ServerModel:
         cache.is_sound = cache.idle_during_launch = cache.may_be_continued = False
 
     def _reused_in_place(self, cache: SlotCache, shared: int, size: int) -> int:
-        """Returns how many of the shared tokens the server reuses from a slot's own state.
+        """Returns how many tokens of a prompt's common prefix with a slot the server reuses from that slot's own state.
 
-        Beyond what `reusable` allows, a slot can go back into the latest tokens that have left its window, unless they
-        came from a file.
+        Beyond what `reusable` allows, a slot can roll back into the latest tokens that have left its sliding attention
+        window, unless they came from a file.
         """
         caps, window = self._caps, self._caps.window_tokens or 0
         slack = caps.info.ubatch + _CELL_BLOCK + window * (caps.info.slot_count - 1) * caps.may_share_pool
@@ -182,16 +205,16 @@ class ServerModel:
 
 
 def _contains(longer: SlotCache, shorter: SlotCache) -> bool:
-    """True if the state `longer` is known to start with all of the state `shorter`."""
+    """True if the cached state `longer` is known to start with all the tokens of the cached state `shorter`."""
     if shorter.prompt is not None and shorter.prompt is longer.prompt:
         return shorter.held_tokens <= longer.held_tokens and shorter.ending is longer.ending
     return 0 < shorter.held_tokens == shared_tokens(shorter, Query(longer.known_tokens, len(longer.known_tokens)))
 
 
 def _thinned(checkpoints: list[int], own: list[int], step: int) -> list[int]:
-    """Returns the checkpoints that a slot keeps when it is nearly full of them.
+    """Returns the positions of the checkpoints (states to roll back to) that a slot keeps when near its limit.
 
-    The slot drops those within `step` tokens of the checkpoint before, except the `own` ones of the present call.
+    The slot drops those within `step` tokens of the checkpoint before, except the `own` ones of the present request.
     """
     kept: list[int] = []
     for at in checkpoints:

@@ -27,9 +27,10 @@ def vouches_for(reference: Snapshot, snapshot: Snapshot) -> bool:
 
 
 def is_better(snapshot: Snapshot, reference: Snapshot | None) -> bool:
-    """True if the snapshot should replace the model's reference, or the model has none.
+    """True if `snapshot` should become the one that is used to check a model's output after a server restart.
 
-    It must reach much further than the reference, or reach far enough and be much quicker to restore.
+    It should if there is no such `reference` yet, if the reference is short and the snapshot at least twice as long, or
+    if the snapshot is long enough and under half the reference's length, and so quicker to restore.
     """
     if reference is None or not vouches_for(reference, snapshot):
         return True
@@ -37,10 +38,10 @@ def is_better(snapshot: Snapshot, reference: Snapshot | None) -> bool:
 
 
 def agree(reference: Reference, now: Logprobs, *, knows_settings: bool) -> bool:
-    """True if the likeliest tokens of a reference have about the same log-probabilities `now`.
+    """True if the log-probabilities that the server gives `now` match those recorded earlier for the same snapshot.
 
-    The loose limit for rounding applies only where the settings are known, since otherwise nothing else could show a
-    change.
+    Only the likeliest tokens are compared. Values that were recorded under other conditions get a looser limit, for
+    rounding. That applies only if the server's settings are known, since otherwise nothing else could show a change.
     """
     noted, tolerance = (
         reference.logprobs,

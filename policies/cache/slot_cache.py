@@ -48,7 +48,7 @@ class Prompt:
 
     @property
     def user_starts(self) -> tuple[int, ...]:
-        """Returns where the prompt's first and last user message start, as far as that is known."""
+        """Returns the token positions at which the prompt's first and last user message start, as far as known."""
         cuts = self.cut_points
         return tuple(sorted({min(cuts.preamble, cuts.last_user), cuts.last_user})) if cuts else ()
 
@@ -91,16 +91,20 @@ class SlotCache:
 
     @property
     def known_tokens(self) -> Tokens:
-        """Returns the tokens that the state is known to start with.
+        """Returns the tokens that this cached state, in a slot or in the server's RAM cache, is known to start with.
 
-        They can be an earlier turn's, since a warm turn is not rendered.
+        They can be an earlier turn's prompt, since the proxy does not tokenize a request whose slot already holds the
+        conversation's previous turn.
         """
         if self.ending is Ending.REPLY and self.prompt is not None and self.prompt.tokens is not None:
             return self.prompt.tokens
         return self.tokens
 
     def is_of(self, fingerprint: Fingerprint | None) -> bool:
-        """True if the state was left by the request with this fingerprint, or by work ahead on that request's reply."""
+        """True if this cached state was left by the request with this fingerprint (hashes of its messages and tools).
+
+        That stays true after the proxy has prefilled the prompt that it expects to follow that request.
+        """
         return self.prompt is not None and self.prompt.fingerprint == fingerprint
 
     def checkpoint_before(self, position: int) -> int:
@@ -109,7 +113,7 @@ class SlotCache:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Seat:
-    """The parts of a slot that the server's own choice of a slot depends on."""
+    """The facts about a slot that the server chooses a slot by: what it holds, and when it was last used."""
 
     cache: SlotCache = field(default_factory=SlotCache)
     used_at: float = 0.0

@@ -50,7 +50,10 @@ class PrefixTree:
             del self._roots[scope]
 
     def sharing(self, scope: str, tokens: Tokens) -> Iterator[tuple[int, set[Snapshot]]]:
-        """Yields the snapshots grouped by how many of `tokens` they share, with that number, most first."""
+        """Groups the snapshots by the length of their common prefix with `tokens`, longest first.
+
+        Yields each length with its set of snapshots.
+        """
         deeper: set[Snapshot] = set()
         for node, depth, _ in reversed(self._path(scope, tokens)):
             yield depth, node.below - deeper
@@ -61,7 +64,10 @@ class PrefixTree:
         return ((depth, node.ending) for node, depth, is_whole in reversed(self._path(scope, tokens)) if is_whole)
 
     def _path(self, scope: str, tokens: Tokens) -> list[tuple[_Node, int, bool]]:
-        """Returns each node along `tokens`, with the tokens matched up to there, and whether its whole edge matched."""
+        """Walks the radix tree along `tokens`, and returns the nodes that it enters.
+
+        Each node comes with the number of tokens matched so far, and whether the node's whole edge matched.
+        """
         path: list[tuple[_Node, int, bool]] = []
         node, depth = self._roots.get(scope), 0
         while node and depth < len(tokens) and (node := node.children.get(tokens[depth])):

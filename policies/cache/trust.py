@@ -15,9 +15,10 @@ from policies.cache.slot_cache import Ending, Scope, SlotCache
 
 
 def is_safe(cache: SlotCache, scope: Scope, shared: int, size: int, caps: Capabilities) -> bool:
-    """True if a prompt that is pinned to a slot with this state cannot reuse anything wrong.
+    """True if a prompt can be sent to a slot with this cached state with no risk that the server reuses wrong data.
 
-    The prompt has `size` tokens, of which `shared` are in common with the state.
+    Wrong data is a partly lost sliding window, or state computed with other LoRA scales. The prompt has `size` tokens,
+    of which `shared` are in common with the state.
     """
     if cache.is_empty:
         return True  # a pin to an empty slot skips the RAM cache
@@ -35,7 +36,10 @@ def is_safe(cache: SlotCache, scope: Scope, shared: int, size: int, caps: Capabi
 
 
 def is_safe_for_any_prompt(cache: SlotCache, scope: Scope, caps: Capabilities) -> bool:
-    """True if no prompt of this scope can reuse anything wrong from the state, so that the server may pick its slot."""
+    """True if no prompt with this API key and these LoRA scales can get a wrong answer from a slot's cached state.
+
+    The server may then be left to choose that slot by itself.
+    """
     if (cache.is_known and cache.held_tokens <= 1) or not caps.is_guarded:
         return True
     can_roll_back = not cache.window_floor and not _is_overwritten(cache, caps)

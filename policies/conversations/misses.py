@@ -50,7 +50,10 @@ def is_resumed(c: Circumstances) -> bool:
 
 
 def explain(c: Circumstances) -> Miss | None:
-    """Returns the request's miss, if any. The proxy is named as the cause if it lost at least half of the tokens."""
+    """Returns a request's cache miss, with its cause and its cost in tokens and seconds, or None if it had none.
+
+    The proxy is named as the cause if its own actions lost at least half of those tokens.
+    """
     lost = (c.prompt_tokens if _is_new(c) else min(c.before.prompt_tokens, c.prompt_tokens)) - c.reused_tokens
     slack = _SMALL_ROLLBACK_TOKENS if c.change.kind is ChangeKind.EXTENDED else _SLACK_TOKENS
     lost *= lost > slack and not is_resumed(c)

@@ -98,9 +98,10 @@ class Conversations:
     def recognise(
         self, owner: str, fingerprint: Fingerprint, hints: Hints, task: str, now: float
     ) -> tuple[Conversation, Change]:
-        """Returns the conversation that a request continues, or a new one, and how the request differs from the last.
+        """Returns the conversation that a request continues, or a new one, and what changed since its previous request.
 
-        `task` is the text of the request's last message. The caller clears `is_running` when the request ends.
+        `task` is the text of the request's last message. The conversation is marked `is_running`, and the caller clears
+        that when the request ends.
         """
         same_hint = self._find(owner, "hint", hints.conversation)
         same_opening = self._find(owner, "opening", fingerprint.opening)
@@ -137,9 +138,9 @@ class Conversations:
         return conversation, change
 
     def note_tool_arguments(self, conversation: Conversation, texts: Iterable[str]) -> None:
-        """Records a conversation's tool arguments, in order to recognise its sub-agents whatever the client.
+        """Records the arguments of a conversation's tool calls, in order to recognise its sub-agents in any client.
 
-        A new conversation whose task is one of these texts is a sub-agent of this conversation.
+        A new conversation whose last message is one of these texts is a sub-agent of this conversation.
         """
         if conversation.id in self._recent:
             self._file(conversation, texts)
@@ -187,7 +188,7 @@ class Conversations:
 
 
 def _match(conversation: Conversation, new: Fingerprint, hints: Hints) -> tuple[bool, bool, int] | None:
-    """Returns how surely the request continues this conversation, where greater is surer; None if it does not."""
+    """Returns a sort key for how surely a request continues this conversation (greater is surer), or None if not."""
     old = conversation.fingerprint
     shared = common_prefix(old.messages, new.messages)
     same_preamble = old.preamble == new.preamble
@@ -218,7 +219,10 @@ def _match(conversation: Conversation, new: Fingerprint, hints: Hints) -> tuple[
 
 
 def _ends(fingerprint: Fingerprint) -> list[int]:
-    """Returns a hash of the last few messages, and then the same for each recent, shorter form of the history."""
+    """Returns hashes of a request's last three messages: as it is, then without its last message, and so on.
+
+    They identify a conversation whose earlier messages were dropped. Only a few are made, and none for a raw prompt.
+    """
     messages, size = fingerprint.messages, len(fingerprint.messages)
     ends = range(size, max(_END_MESSAGES - 1, size - _MAX_NEW_MESSAGES), -1) if not fingerprint.is_raw else ()
     return [hash(messages[end - _END_MESSAGES : end].tobytes()) for end in ends]

@@ -11,10 +11,11 @@ _DRAFTS_TOKENS = 512  # the drafts of all slots fit a batch of this size; the se
 def recommended_flags(
     given: ServerSettings, slot_dir: str | None, *, has_window: bool = False, offered: Container[str] | None = None
 ) -> Flags:
-    """Returns the flags to add to the given settings. None of them changes the context size or the use of VRAM.
+    """Returns the llama-server flags to add to the user's settings, so that caching works well behind the proxy.
 
-    `slot_dir` is None where the server can be given no folder. `has_window` is True for a sliding-window model.
-    `offered` holds the flags of the server's build, if those are known.
+    None of them changes the context size or the use of VRAM. `slot_dir` is the folder for snapshots, or None if the
+    server can be given none. `has_window` is True for a sliding-window model. `offered` holds the flags of the server's
+    build, if those are known.
     """
     if given.get("--slots") == "0" or given.serves_predictions:
         return {}  # the proxy can only relay to such a server
@@ -33,10 +34,10 @@ def recommended_flags(
 
 
 def safe_batch(given: ServerSettings) -> str | None:
-    """Returns the batch size that a sliding-window model needs in place of the given one; None if that can stay.
+    """Returns the smaller `--batch-size` that a sliding-window model needs, or None if the given size can stay.
 
-    While the server plans a batch of several ubatches, it can drop cells of the window that the first ubatch still
-    needs.
+    While the server plans a batch of several micro-batches, it can drop cached tokens of the window that the first
+    micro-batch still needs.
     """
     has_ring = given.get("--swa-full") != "1"  # under --swa-full the window wraps only once the context is full
     is_too_small = given.speculates and given.ubatch < _DRAFTS_TOKENS
@@ -48,6 +49,6 @@ def as_words(flags: Flags) -> list[str]:
 
 
 def usual_flags(*, can_save: bool = False, keeps_whole_window: bool = False) -> str:
-    """Returns the flags that are usually recommended, as text, for advice to a user whose command is not known."""
+    """Returns the usually recommended llama-server flags as text, for advice to a user whose command is not known."""
     given = ServerSettings({"--swa-full": "1"} | ({"--slot-save-path": "DIR"} if can_save else {}))
     return " ".join(as_words(recommended_flags(given, "DIR", has_window=keeps_whole_window)))

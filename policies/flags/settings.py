@@ -111,7 +111,10 @@ class ServerSettings:
     def read(
         cls, words: Sequence[str], environment: Mapping[str, str], configs: Iterable[str] = (), presets: str = ""
     ) -> Self:
-        """Reads the settings from a command's words, its environment, and INI texts (`configs` and `presets`)."""
+        """Builds llama-server's settings from its command line, its environment and its INI files' texts (`configs`).
+
+        `presets` is the INI text with a router's settings for each model. Only which options it sets is kept.
+        """
         files = (sections.get(name, []) for sections in map(_sections, configs) for name in ("*", "default"))
         values: dict[str, str] = {}
         for name, value in chain(*files, _from_variables(environment), _from_words(words)):
@@ -128,14 +131,17 @@ class ServerSettings:
         return self.get(flag) is not None or _BY_FLAG[flag].name in self.in_presets
 
     def under(self, other: "ServerSettings | None") -> "ServerSettings":
-        """Returns these settings with gaps filled from `other`, as a model inherits its router's settings."""
+        """Returns a copy of these server settings in which each unset option has its value from `other`.
+
+        That is how a model inherits the settings of the llama-server router that starts it.
+        """
         return ServerSettings({**(other.values if other else {}), **self.values})
 
     def shares_pool(self, slot_count: int) -> bool | None:
-        """True if several slots share one pool, going by these settings.
+        """True if these settings give the server several slots that share one KV cache.
 
-        Returns None if the server has another number of slots than the settings give, as behind a wrapper that adds
-        flags.
+        Returns None if the server has another number of slots than the settings give, as behind a wrapper script that
+        adds flags.
         """
         asked = self.get("--parallel") or "-1"
         if asked == "-1":
@@ -159,7 +165,10 @@ class ServerSettings:
 
     @property
     def drafts_only_from_ngrams(self) -> bool:
-        """True if speculation uses n-grams only. Any other kind has a state of its own, which no file holds."""
+        """True if the server's speculative decoding takes its draft tokens from n-grams only.
+
+        Any other kind has a cache of its own, which no snapshot holds.
+        """
         kinds = self.get("--spec-type") or ""
         return "ngram" in kinds and "draft" not in kinds and not self.has_draft_model
 
@@ -176,15 +185,15 @@ class ServerSettings:
 
     @property
     def state_settings(self) -> str:
-        """Returns the settings that a snapshot depends on, as one string."""
+        """Returns, as one string, the server options that must keep their values for a saved snapshot to stay valid."""
         names = sorted(option.name for option in _OPTIONS if option.changes_state and option.name in self.values)
         return " ".join(f"{name} {self.values[name]}" for name in names)
 
 
 def without_options(words: Sequence[str], names: Collection[str]) -> list[str]:
-    """Returns the command without the options named by these long flags, in any spelling.
+    """Returns a llama-server command without the options that `names` lists by long flag, in any of their spellings.
 
-    A preset that sets only those options is removed too.
+    A built-in preset flag that sets only those options is removed too.
     """
     dropped: set[int] = set()
     for index, word in enumerate(words):
@@ -214,9 +223,9 @@ def _from_variables(environment: Mapping[str, str]) -> Iterator[_Assignment]:
 
 
 def _sections(text: str) -> dict[str, list[_Assignment]]:
-    """Returns an INI file's assignments by section.
+    """Parses llama-server's INI text, and returns each section's known options as pairs of a flag and a value.
 
-    They are sorted by flag, since the server applies them in that order and not in that of their lines.
+    The pairs are sorted by flag, since the server applies them in that order and not in that of their lines.
     """
     sections: dict[str, dict[str, list[_Assignment]]] = {}
     section = sections.setdefault("default", {})

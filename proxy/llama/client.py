@@ -103,7 +103,7 @@ class Llama:
     async def open(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Sends one request exactly as given, and yields the response.
+        """Sends one HTTP request to the server exactly as given, and yields the response, as a context manager.
 
         Leaving the block before the reply's end hangs up, which cancels the server's work.
         """
@@ -120,7 +120,10 @@ class Llama:
             return await _read_json(reply)
 
     async def get_soon(self, path: str) -> Any:
-        """Gets a route that the server answers at once, however busy its slots are. Raises Silent after `ANSWER_S`."""
+        """Sends a GET to a route that the server answers at once, however busy its slots are, and returns the JSON.
+
+        Raises Silent if no answer comes within `ANSWER_S` seconds.
+        """
         try:
             return await asyncio.wait_for(self.get(path), ANSWER_S)
         except TimeoutError:
@@ -130,9 +133,10 @@ class Llama:
         return await self.while_alive(self.get(path))
 
     async def while_alive(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        """Awaits `work` for up to `patience_s`, and polls `/health` meanwhile to notice a server that has gone.
+        """Awaits and returns the result of `work`, while polling `/health` to fail early if the server has gone.
 
-        A server that reloads its model after a sleep answers only `/health`, for as long as the loading takes.
+        Raises Silent after `patience_s` seconds. A server that reloads its model after a sleep answers only `/health`,
+        for as long as the loading takes.
         """
         task = asyncio.create_task(work)
         try:
@@ -199,9 +203,10 @@ class Llama:
         options: Json | None = None,
         on_progress: Callable[[int, int], None] | None = None,
     ) -> Prefilled:
-        """Prefills `prompt`, so that a slot holds exactly its tokens. With `slot` None the server picks the slot.
+        """Has the server compute `prompt` with no reply, so that a slot holds exactly its tokens.
 
-        `on_progress` gets the tokens reused and the tokens held so far.
+        Returns the slot, the token counts, the time taken and any log-probabilities. With `slot` None the server picks
+        the slot. `on_progress` gets the numbers of tokens reused and of tokens held so far.
         """
         body = {
             "prompt": prompt,
@@ -255,7 +260,10 @@ class Llama:
         return False
 
     async def overwrite(self, slot: int) -> Prefilled:
-        """Replaces a slot's state with one token. On older builds nothing else drops the slot's checkpoints."""
+        """Replaces what a slot holds by prefilling a one-token prompt, and returns that prefill's result.
+
+        On older builds nothing else drops the slot's checkpoints, the saved states that it can roll back to.
+        """
         return await self.prefill([0], slot, {"cache_prompt": False})
 
     async def erase(self, slot: int) -> int:

@@ -20,10 +20,10 @@ class _Replies(ResponseHandler):
     _ends_with_head = False
 
     def data_received(self, data: bytes) -> None:
-        """Feeds data to the parser. The head of a 204 or 304 reply is fed alone, and its connection is not reused.
+        """Passes received bytes to aiohttp's HTTP parser, and works around a 204 or 304 reply that is sent chunked.
 
-        Such a reply can have no body. So aiohttp takes the stray last chunk for a broken next reply, and drops all that
-        it has read in the same call.
+        Such a reply can have no body, so aiohttp takes its stray last chunk for a broken next reply, and drops all that
+        it has read in the same call. So that reply's headers are passed alone, and its connection is not reused.
         """
         if self._ends_with_head or _WITHOUT_BODY.match(data):
             self._ends_with_head = True

@@ -14,7 +14,10 @@ _UNREADABLE = (OSError, KeyError, ValueError, OverflowError, struct.error)
 
 
 def sliding_window(path: Path) -> int | None:
-    """Returns the model's window in tokens: 0 if it has none, and None if the file does not tell."""
+    """Reads the size in tokens of a model's sliding attention window from its GGUF file.
+
+    Returns 0 if the model has no such window, and None if the file does not tell.
+    """
     window: int | None = 0
     try:
         for key, value in _entries(path):
@@ -28,14 +31,14 @@ def sliding_window(path: Path) -> int | None:
 
 
 def model_number(path: Path, name: str) -> int | None:
-    """Returns one of the architecture's whole numbers, such as `block_count`, or None if the file does not tell."""
+    """Reads an integer about the model's architecture, such as `block_count`, from a GGUF file; None if not found."""
     with contextlib.suppress(*_UNREADABLE):
         return next((value for key, value in _entries(path) if key.partition(b".")[2] == name.encode()), None)
     return None
 
 
 def _entries(path: Path) -> Iterator[tuple[bytes, int | None]]:
-    """Yields each key, with its value read as a whole number, or with None for a string or an array."""
+    """Yields each metadata key in a GGUF file's header, with its value as an integer (None for a string or array)."""
     if not path.is_file():
         raise ValueError("there is no such file")
     with path.open("rb") as file:

@@ -30,7 +30,10 @@ class ModelFile:
 
     @classmethod
     def at(cls, path: Path) -> "ModelFile":
-        """Reads the file's present size and stamp. Raises OSError if the file is not there."""
+        """Returns a record of a file's present size and of a stamp, made of its inode and times, that shows any change.
+
+        Raises OSError if the file does not exist.
+        """
         stat = path.stat()
         return cls(path, stat.st_size, f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {system.changed_ns(path)}")
 
@@ -56,10 +59,11 @@ class LocalServer:
 
 
 def local_server(url: str, model: str | None, *, is_own: bool) -> LocalServer | None:
-    """Finds the process that serves a URL, or a router's child for `model`. None if the proxy cannot see it.
+    """Returns the command, start time and program files of the local server process that listens at a URL.
 
-    A tunnel or a gateway may be what listens there, so a process that the proxy has not started must have the
-    server's name.
+    With `model`, it describes the child process that a llama-server router runs for that model. Returns None if the
+    proxy cannot see the process. A tunnel or a gateway may be what listens, so a process that the proxy has not started
+    must be named like llama-server.
     """
     address = URL(url)
     if address.host not in _LOCAL_HOSTS:
@@ -75,7 +79,10 @@ def local_server(url: str, model: str | None, *, is_own: bool) -> LocalServer | 
 
 
 def loaded_files(weights: str, adapters: Sequence[str], invocation: Invocation, *, has_projector: bool) -> list[Path]:
-    """Lists the files that a slot's state depends on. Raises OSError if the projector cannot be found."""
+    """Lists the model files that a server's cached state depends on, such as weights, adapters and a draft model.
+
+    Raises OSError if the model has a multimodal projector whose file cannot be found.
+    """
     words, model = invocation.words, invocation.folder / weights
     vectors = _values(words, "--control-vector")
     vectors += [scaled.rpartition(":")[0] for scaled in _values(words, "--control-vector-scaled")]
@@ -112,7 +119,7 @@ def _arguments(words: Sequence[str], *flags: str) -> list[str]:
 
 
 def _values(words: Sequence[str], *flags: str) -> list[str]:
-    """Returns all the values of these flags, each of which takes a list with commas."""
+    """Returns all the values that a command line gives to these flags, with comma-separated lists split up."""
     return [value for row in csv.reader(_arguments(words, *flags)) for value in row if value]
 
 
@@ -121,10 +128,10 @@ def _listens(process: psutil.Process, port: int | None) -> bool:
 
 
 def _redirections_ns(path: Path) -> Iterator[int]:
-    """Yields when each link in the path was made, and when each of its folders was moved there.
+    """Yields the times, in nanoseconds, when each symlink in a path was made and each folder in it was moved there.
 
-    Either can put an old file under the path. A move sets only a folder's change time, while a new entry in the folder
-    sets its modification time too.
+    Either can put an old file under the path. Moving a folder sets only its change time, while a new entry in the
+    folder sets its modification time too.
     """
     for part in (path, *path.absolute().parents):
         stat = part.lstat()

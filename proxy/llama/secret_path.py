@@ -39,9 +39,9 @@ class SecretPath:
         return cls(found[0] if (found := _SECRET.match(environment.get(VARIABLE, ""))) else "")
 
     def base_for(self, url: str, method: str, target: str) -> str:
-        """Returns the base URL for a call, with the secret in it if the call's route is hidden.
+        """Returns the base URL for a request to the server, with a secret path prefix if the request's route needs it.
 
-        `url` is the server's URL, with the user's own prefix.
+        The prefix hides routes from everyone but the proxy. `url` is the server's URL, with the user's own prefix.
         """
         is_slot_action = method == "POST" and target.startswith("/slots/")
         if not self.text or (self.text.endswith("|") and not is_slot_action):

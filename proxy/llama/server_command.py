@@ -46,19 +46,23 @@ class PrivateAddress:
 
     @property
     def words(self) -> list[str]:
-        """The flags that set this address. They must end the command, since the last of a repeated flag wins."""
+        """Returns the `--host` and `--port` flags that make a server listen on this loopback port.
+
+        They must end the command, since the last of a repeated flag wins.
+        """
         return ["--host", "127.0.0.1", "--port", str(self.port)]
 
     def environment(self, base: Mapping[str, str] = os.environ) -> dict[str, str]:
-        """Returns `base` with Vertex AI's port variable set to this port.
+        """Returns a copy of the environment `base` with `AIP_HTTP_PORT` set to the port that the server is to use.
 
-        The variable is set even outside Vertex AI's mode, since a script may turn that mode on.
+        In llama-server's mode for Vertex AI, that variable overrides `--port`. It is set even outside that mode, since
+        a script may turn the mode on.
         """
         return {**base, PREDICTION_PORT: str(self.port)}
 
 
 def server_words(words: Sequence[str]) -> slice | None:
-    """Finds the words that name the server in a command: `llama-server`, or `llama serve`."""
+    """Returns the slice of a command's words that is `llama-server` or `llama serve`, or None if neither occurs."""
     for index, word in enumerate(words):
         if (name := Path(word).stem.lower()) == "llama-server":
             return slice(index, index + 1)
@@ -68,12 +72,16 @@ def server_words(words: Sequence[str]) -> slice | None:
 
 
 def is_server(words: Sequence[str]) -> bool:
-    """Tells whether a command begins with the server's name."""
+    """Tells whether a command begins with `llama-server` or `llama serve`."""
     return (found := server_words(words[:2])) is not None and found.start == 0
 
 
 def spelled_for_server(folder: Path, working_folder: Path = Path()) -> str | None:
-    """Returns a name of an existing folder that a server in `working_folder` accepts, or None if it has none."""
+    """Returns a path to an existing folder in a form that a server running in `working_folder` accepts.
+
+    That is the absolute path. Where the server takes only ASCII, it may be a short or relative path, or None if no form
+    is ASCII.
+    """
     if not system.SERVER_NEEDS_ASCII_FOLDERS:
         return str(folder.absolute())
     names = [str(folder.absolute()), str(system.short_path(folder.absolute()))]
@@ -84,11 +92,17 @@ def spelled_for_server(folder: Path, working_folder: Path = Path()) -> str | Non
 
 class ServerCommand:
     def __init__(self, words: Sequence[str], inner: Invocation | None = None) -> None:
-        """Takes the user's command. If `words` name a script, `inner` is how that script starts the server."""
+        """Wraps the user's command that starts llama-server, so that its settings can be read and its flags edited.
+
+        If `words` run a script, `inner` is how that script starts the server.
+        """
         self.words, self._inner, self._is_script = list(words), inner or Invocation(words), inner is not None
 
     def edited(self, removed: Collection[str], added: Flags) -> "ServerCommand":
-        """Returns the command without some options, and with flags added. A script's own options cannot be removed."""
+        """Returns a copy of the server's command without the options in `removed`, and with the flags in `added`.
+
+        Options that a wrapper script itself passes to the server cannot be removed.
+        """
 
         def edit(words: Sequence[str], *, is_own: bool) -> list[str]:
             start = found.stop if (found := server_words(words)) else 0
@@ -108,7 +122,10 @@ class ServerCommand:
         return self._inner.folder
 
     def has_gpu(self) -> bool:
-        """Tells whether the build finds a device with memory of its own. A BLAS library is listed with none."""
+        """Tells whether llama-server finds a GPU, meaning that `--list-devices` shows a device with memory of its own.
+
+        A BLAS library is listed too, but with no memory.
+        """
         return re.search(r"\([1-9]\d* MiB", self._printed_by("--list-devices")) is not None
 
     @cached_property
@@ -126,7 +143,7 @@ class ServerCommand:
 
     @property
     def api_key(self) -> str | None:
-        """One of the API keys that the server takes, or None if no key can be sent in a header.
+        """Returns one of the API keys that the server takes, or None if it has none that can be sent in a header.
 
         Of the keys in a file the last is preferred, since the server keeps a BOM as part of the first.
         """
@@ -140,12 +157,12 @@ class ServerCommand:
         return self.default_of("--port") or SERVER_PORTS[0]
 
     def default_of(self, flag: str) -> int | None:
-        """Returns the number that the build's help gives as a flag's default."""
+        """Returns the number that the server's `--help` gives as a flag's default, or None if it gives none."""
         return int(found[1]) if (found := re.search(rf"{flag}\b.*default: (\d+)", self._usage)) else None
 
     @property
     def offered_flags(self) -> set[str]:
-        """The long flags that the build's help lists. The set is empty if the command gives no help."""
+        """Returns the set of long flags that the server's `--help` lists, which is empty if it prints no help."""
         return set(re.findall(r"--[a-z][\w-]+", self._usage))
 
     def spelling_of(self, folder: Path) -> str | None:
@@ -162,12 +179,18 @@ class ServerCommand:
 
     @property
     def flags_against_tls(self) -> Flags:
-        """The flags that blank the command's key and certificate, since a private port has no TLS."""
+        """Returns flags that set the command's TLS key and certificate files to "", so that the server uses plain HTTP.
+
+        The loopback port on which the proxy reaches the server has no TLS.
+        """
         return {flag: "" for flag in ("--ssl-key-file", "--ssl-cert-file") if self.settings.get(flag)}
 
     @property
     def is_only_on_sockets(self) -> bool:
-        """Tells whether nothing but the permissions of Unix sockets keeps others from using the server."""
+        """Tells whether the server listens only on Unix sockets and has no API key.
+
+        Nothing but the sockets' permissions then keeps others from using it.
+        """
         has_keys = self.settings.get("--api-key") or self.settings.get("--api-key-file")
         hosts = self.values("--host")
         return bool(hosts) and not has_keys and all(host.strip().endswith(".sock") for host in hosts)
@@ -184,9 +207,9 @@ class ServerCommand:
         return [word for i, word in enumerate(self.words) if i not in address]
 
     def _downloaded_model(self) -> Path | None:
-        """Finds a sliding-window model among the files that `-hf` has fetched before from this repository.
+        """Returns an already downloaded sliding-window model file of the command's Hugging Face repository, or None.
 
-        The server then need not be started twice to show the kind of its model.
+        The server then need not be started twice to show that its model has a sliding window.
         """
         if not (repo := self.settings.get("--hf-repo")):
             return None

@@ -30,7 +30,7 @@ class EventSplitter:
 
 
 def data_of(event: bytes) -> bytes | None:
-    """Returns the event's data, or None for an event without data, such as a comment."""
+    """Returns the content of a server-sent event's `data:` lines, or None if it has none, as in a comment."""
     lines = [line[5:].strip() for line in event.splitlines() if line.startswith(b"data:")]
     return b"\n".join(lines) if lines else None
 

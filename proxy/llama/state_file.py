@@ -11,9 +11,11 @@ _HEADER_BYTES = (12, 28)  # the header of a file without tokens: plain, and as n
 
 
 def read_layout(data: bytes) -> CacheLayout | None:
-    """Reads the cache's layout from the file of an empty slot. Returns None for an unknown format.
+    """Reads the KV cache's layout from an empty slot's saved file, or returns None for an unknown format.
 
-    After its tokens the file has each attention cache: the number of streams, and each stream's number of cells.
+    The layout is the number of streams (1 if all slots share the cache), and whether a second cache, such as a sliding
+    window, follows. After its tokens the file has each attention cache: the number of streams, and each stream's number
+    of cells.
     """
     try:
         magic, version, words = struct.unpack_from("<4sII", data)
@@ -28,9 +30,10 @@ def read_layout(data: bytes) -> CacheLayout | None:
 
 
 def layout_of_size(size_bytes: int, slot_count: int) -> CacheLayout | None:
-    """Infers the cache's layout from the size of an empty slot's file, for a file that the proxy cannot see.
+    """Infers the KV cache's layout from the size of an empty slot's saved file, when the proxy cannot read the file.
 
-    Returns None unless exactly one layout gives that size.
+    The layout is the number of streams (1 if all slots share the cache), and whether a second cache, such as a sliding
+    window, follows. Returns None unless exactly one layout gives that size.
     """
     fitting = [
         CacheLayout(streams, caches == 2)

@@ -43,7 +43,10 @@ class _Cache:
 
 
 def read_window(path: Path) -> Window | None:
-    """Describes a file's window, or returns None if the whole prompt fits into the window. It blocks."""
+    """Returns the token count and a hash of the sliding-window cache in a snapshot file, with blocking I/O.
+
+    Returns None if the whole prompt fits into the window.
+    """
     with path.open("rb") as file:
         if (window := _find_window(file)).first_position < 1:
             return None
@@ -52,10 +55,11 @@ def read_window(path: Path) -> Window | None:
 
 
 def pad_window(path: Path, window_tokens: int) -> int:
-    """Adds one cell of zeros before a file's window, and returns the file's new size. It blocks.
+    """Inserts one token's worth of zeros before a snapshot file's sliding-window cache, and returns the new size.
 
-    Only the window's section is rewritten, which is the last. The section can have gigabytes, so it is moved in place
-    through a small buffer, from its end to its start.
+    Newer servers reuse the file only with that padding. Only the window's section is rewritten, which is the last. The
+    section can have gigabytes, so it is moved in place through a small buffer, from its end to its start. The I/O
+    blocks.
     """
     with path.open("r+b") as file:
         if (window := _find_window(file)).first_position < 1:
@@ -66,7 +70,10 @@ def pad_window(path: Path, window_tokens: int) -> int:
 
 
 def _find_window(file: BinaryIO) -> _Cache:
-    """Passes over the whole file, and returns where its window lies."""
+    """Parses a snapshot file to its end, and returns where the parts of its sliding-window cache lie in the file.
+
+    Raises UnknownFormat if the file has an unknown version, or does not end with such a cache.
+    """
     magic, version, words = _read(file, "<4sII")
     if magic != MAGIC or version not in VERSIONS:
         raise UnknownFormat(f"the file has version {version}")
@@ -80,7 +87,10 @@ def _find_window(file: BinaryIO) -> _Cache:
 
 
 def _add_cell(file: BinaryIO, window: _Cache, size: int) -> int:
-    """Puts one more cell at the start of every column, and returns the file's new size."""
+    """Rewrites a snapshot file's sliding-window cache in place with one more token in front; returns the new size.
+
+    The token's keys and values are zeros, which are inserted at the start of every column of data.
+    """
     shift = added = sum(table.width * table.columns for table in window.tables)
     end = size  # all that follows this offset has been moved
     for table in reversed(window.tables):
@@ -113,7 +123,10 @@ def _move(file: BinaryIO, start: int, end: int, shift: int) -> None:
 
 
 def _read_cache(file: BinaryIO, version: int, size: int) -> _Cache:
-    """Skips over one attention cache and returns where its parts lie, without reading its keys and values."""
+    """Skips over one attention cache in a snapshot file, and returns where its parts lie in the file.
+
+    The cache's keys and values are not read.
+    """
     cache = _Cache()
     for _ in range(_read(file, "<I")[0]):
         if not (count := _read(file, "<I")[0]):
@@ -136,9 +149,9 @@ def _read_cache(file: BinaryIO, version: int, size: int) -> _Cache:
 
 
 def _read_cells(file: BinaryIO, count: int) -> tuple[int, int]:
-    """Reads `count` cells, and returns their lowest position and their sequence.
+    """Reads `count` cached tokens' headers from a snapshot file; returns their lowest position and sequence id.
 
-    Raises UnknownFormat unless the cells hold one run of positions of one sequence. Their order does not matter.
+    Raises UnknownFormat unless they have consecutive positions in one sequence. Their order does not matter.
     """
     first, sequences, sequence = _read(file, _CELL.format)
     last, is_one_sequence, seen = first, sequences == 1, bytearray(count)

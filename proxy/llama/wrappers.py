@@ -28,7 +28,10 @@ class BadWrapper(Exception):
 
 
 def is_wrapper(words: Sequence[str]) -> bool:
-    """Tells whether a command is anything but the server's own program, even a script that has the server's name."""
+    """Tells whether a command runs a script or another program, and not the llama-server binary itself.
+
+    A script counts even if it is named `llama-server`.
+    """
     program = words[0]
     with contextlib.suppress(OSError), Path(shutil.which(program) or program).open("rb") as file:
         if file.read(2) == b"#!":
@@ -76,10 +79,11 @@ def find_server(pid: int, port: int) -> psutil.Process | None:
 
 
 def look_inside(words: Sequence[str], timeout_s: float = math.inf) -> Invocation | None:
-    """Runs a wrapper until it starts the server, and returns how it did so. None if that cannot be seen.
+    """Runs a wrapper script until it starts llama-server, and returns the server's command, environment and folder.
 
-    The server is stopped as soon as it shows, since it downloads its model before it listens, and nobody sees this
-    run's output. Only a server under another name is not known until it listens.
+    Returns None if they cannot be seen. The server is stopped as soon as its process appears, since it downloads its
+    model before it listens, and nobody sees this run's output. A server under another name is recognised only once it
+    listens.
     """
     address, deadline = PrivateAddress(), time.monotonic() + timeout_s
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | system.OWN_GROUP
@@ -107,7 +111,7 @@ def _family(pid: int) -> list[psutil.Process]:
 
 
 def _starting_server(pid: int, added: list[str]) -> psutil.Process | None:
-    """Finds the llama-server process under `pid` whose command has the added flags.
+    """Returns the llama-server process, `pid` or a descendant, whose command has the flags in `added`, or None.
 
     The flags tell the real server from a script's call of `llama-server --version`.
     """
@@ -119,7 +123,10 @@ def _starting_server(pid: int, added: list[str]) -> psutil.Process | None:
 
 
 def _invocation_of(server: psutil.Process, address: PrivateAddress) -> Invocation | None:
-    """Returns how the server would have been started without the private address."""
+    """Returns a server process's command, environment and folder, without the host and port that the proxy added.
+
+    Returns None if the process cannot be inspected.
+    """
     with contextlib.suppress(psutil.Error):
         environment = server.environ()
         if environment.get(PREDICTION_PORT) == str(address.port):

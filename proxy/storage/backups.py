@@ -15,10 +15,10 @@ _FINDERS_FILE = ".DS_Store"
 
 
 def exclude_folder(folder: Path) -> bool:
-    """Excludes the snapshots from backups, and returns True if the whole folder was excluded.
+    """Marks the snapshots so that backup tools skip them, and returns True if their whole folder was marked.
 
-    In a folder other than the default that also holds the user's files, only the proxy's files are excluded, since the
-    user's need their backup.
+    If the folder is not the default one and also holds the user's files, only the proxy's files are marked, since the
+    user's files need their backup.
     """
     if _is_default(folder):
         system.exclude_from_backups(folder)

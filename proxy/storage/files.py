@@ -15,7 +15,10 @@ OWN_FILE = re.compile(rf"{NAME_PREFIX}[0-9a-f]{{8}}[0-9a-f-]*(scratch)?\.bin")
 
 
 def extra_files(folder: Path, name: str = "") -> list[Path]:
-    """Lists the extra files of one snapshot, or of all."""
+    """Lists the extra files, such as `FILE.ckpt`, that forks of llama-server write beside a snapshot `FILE`.
+
+    Without `name`, it lists those of all snapshots in the folder.
+    """
     start = f"{name}." if name else NAME_PREFIX
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         return [folder / e.name for e in entries if e.name.startswith(start) and ".bin." in e.name and e.is_file()]
@@ -23,7 +26,10 @@ def extra_files(folder: Path, name: str = "") -> list[Path]:
 
 
 def extra_bytes(folder: Path, name: str = "") -> Counter[str]:
-    """Returns the size of the extra files of one snapshot, or of all, by the snapshot's name."""
+    """Maps each snapshot's name to the total size of the extra files that forks of llama-server wrote beside it.
+
+    With `name`, only that snapshot is counted.
+    """
     sizes = Counter[str]()
     for path in extra_files(folder, name):
         sizes[path.name.partition(".")[0] + ".bin"] += size_of(path)
@@ -45,9 +51,10 @@ def delete_snapshot(folder: Path, name: str) -> None:
 
 
 def delete_strays(folder: Path) -> None:
-    """Deletes the `.ckpt` files whose snapshot is gone, which an earlier release leaves behind.
+    """Deletes the `.ckpt` files whose snapshot is gone, which an earlier release of the proxy leaves behind.
 
-    Files with other endings stay, since a file with no snapshot beside it may be someone's copy of a snapshot.
+    Forks of llama-server write them beside a snapshot. Files with other endings stay, since a file with no snapshot
+    beside it may be someone's copy of a snapshot.
     """
     for path in extra_files(folder):
         if path.suffix == ".ckpt" and OWN_FILE.fullmatch(path.stem) and not path.with_suffix("").exists():

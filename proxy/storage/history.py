@@ -51,7 +51,10 @@ class History:
         return self._path is not None
 
     def add(self, trace: Trace, record: Json) -> None:
-        """Stores a request that has ended, without waiting for the disk. `record` must hold no prompt text."""
+        """Stores an ended request in the history database, and adds its times to the day's totals, in the background.
+
+        `record` must hold no prompt text.
+        """
         job, day = trace.job, date.fromtimestamp(trace.started_at).isoformat()
         counts = job.prompt_tokens, job.prefilled_tokens, job.reply_tokens
         row = self._run, job.conversation, trace.model_name, *counts, orjson.dumps(record)
@@ -59,7 +62,7 @@ class History:
         self._disk.submit(self._write, row, amounts)
 
     async def totals(self, first: date, last: date) -> Totals:
-        """Adds up the seconds of the days from `first` through `last`."""
+        """Returns the seconds that requests waited, gained and lost on the days `first` through `last`, by cause."""
         query = "SELECT kind, name, SUM(seconds) FROM days WHERE day BETWEEN ? AND ? GROUP BY kind, name"
         totals: Totals = defaultdict(dict)
         for kind, name, seconds in await self._read(query, first.isoformat(), last.isoformat()):
@@ -67,7 +70,7 @@ class History:
         return totals
 
     async def requests_of(self, conversation: int) -> list[Json]:
-        """Returns the latest records of one of this run's conversations."""
+        """Returns the stored records of a conversation's latest requests since the proxy started, newest first."""
         query = "SELECT record FROM requests WHERE run = ? AND conversation = ? ORDER BY id DESC LIMIT ?"
         return [orjson.loads(record) for (record,) in await self._read(query, self._run, conversation, _SHOWN_REQUESTS)]
 
@@ -103,7 +106,10 @@ class History:
 
 
 def recorded_counts(folder: Path, model_names: Collection[str], limit: int) -> list[tuple[int, int, int]]:
-    """Lists the prompt, prefilled and reply tokens of a model's latest answered requests. It blocks."""
+    """Reads the token counts of a model's latest answered requests from the history database, with blocking I/O.
+
+    Each tuple holds one request's numbers of prompt tokens, prefilled tokens and reply tokens.
+    """
     if not (path := folder / FILE_NAME).is_file():
         return []
     query = (

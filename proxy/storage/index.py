@@ -77,7 +77,10 @@ class Damaged(sqlite3.DatabaseError):
 
 class Index:
     def __init__(self, path: Path | None, run: str = "") -> None:
-        """Opens the index and brings it to the present format. Without a path the index lasts for this run only."""
+        """Opens the SQLite database that lists the snapshots, and migrates it to the present format.
+
+        Without a path the database is kept in memory, and lasts only until the proxy stops.
+        """
         if path is not None:
             path.touch(mode=0o600)
         self._db, self._run = sqlite3.connect(path or ":memory:", timeout=_BUSY_S, isolation_level=None), run
@@ -98,7 +101,7 @@ class Index:
 
     @classmethod
     def copy_of(cls, path: Path) -> "Index":
-        """Reads an index into memory, so that its file is neither written nor migrated."""
+        """Returns an in-memory copy of the snapshot database at `path`, whose file is neither written nor migrated."""
         copy = cls(None)
         with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as source:
             source.backup(copy._db)
@@ -117,7 +120,7 @@ class Index:
             raise sqlite3.DatabaseError("it is damaged")
 
     def version(self) -> int:
-        """Returns a number that changes whenever another process has written to the index."""
+        """Returns a number that changes whenever another process has written to the snapshot database."""
         return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def close(self) -> None:
@@ -142,7 +145,7 @@ class Index:
         ]
 
     def keep_model(self, m: StoredModel) -> None:
-        """Stores a model's record, in place of any earlier record with its namespace.
+        """Stores a model's record in the snapshot database, in place of any earlier record with its id (`namespace`).
 
         The column `predates_references` is always written as 0. It stays because earlier releases read it.
         """
@@ -169,19 +172,25 @@ class Index:
         self._db.execute("INSERT INTO writes VALUES (?, ?, ?)", [at, size_bytes, self._run])
 
     def unfinished(self) -> list[tuple[str, str | None]]:
-        """Lists the snapshots whose save has begun and not finished, each with the run that began it."""
+        """Lists the names of the snapshots whose save is unfinished, each with the id of the proxy that began it."""
         return self._db.execute("SELECT name, run FROM snapshots WHERE scope IS NULL").fetchall()
 
     def unsynced(self) -> list[tuple[str, float]]:
         return self._db.execute("SELECT name, unsynced_at_boot FROM snapshots WHERE unsynced_at_boot").fetchall()
 
     def uses(self) -> dict[str, tuple[float, bool]]:
-        """Maps each finished snapshot's name to when it was last used, and whether it is a reference."""
+        """Maps each fully saved snapshot's name to its time of last use, and whether it is its model's reference.
+
+        A model's reference is the snapshot that is used to check its output after a server restart.
+        """
         rows = self._db.execute("SELECT name, used_at, reference IS NOT NULL FROM snapshots WHERE scope IS NOT NULL")
         return {name: (used_at, bool(is_reference)) for name, used_at, is_reference in rows}
 
     def finished(self, names: Iterable[str]) -> list[tuple[Snapshot, int]]:
-        """Loads the named finished snapshots, each with the modification time that was recorded for its file."""
+        """Loads the named snapshots from the database, each with its file's recorded modification time.
+
+        Their saves must have finished.
+        """
         rows = (self._db.execute("SELECT * FROM snapshots WHERE name = ?", [name]).fetchone() for name in names)
         found = []
         for name, scope, kind, blob, held, size, modified_ns, used, reference, *_ in filter(None, rows):

@@ -28,14 +28,14 @@ class Labels:
         self._one_at_a_time = asyncio.Lock()
 
     async def is_known(self, file: ModelFile) -> bool:
-        """Tells whether the file already has a label, and has not changed since it got it."""
+        """Tells whether a model file has already been given an id for its content, and has not changed since then."""
         return any(each.stamp == file.stamp for each in await self._store.known_files(file.path))
 
     async def of(self, files: list[ModelFile]) -> list[str]:
-        """Returns each file's label, and gives a new label to a file that has none.
+        """Returns an id for each model file's content, and makes a new id for a file that has none.
 
-        It waits for a digest only where a file may be an earlier file with a new stamp, and only for `_PATIENCE_S` in
-        all.
+        Two files share an id only if their content is the same. Hashing is awaited only for a file that may be a known
+        one that was touched or copied, and only for `_PATIENCE_S` seconds in all.
         """
         deadline = asyncio.get_running_loop().time() + _PATIENCE_S
         return [await self._label(file, deadline) for file in files]
@@ -55,7 +55,10 @@ class Labels:
         return known.label
 
     async def _add_digest(self, file: ModelFile, known: KnownFile) -> None:
-        """Computes and stores a file's digest. It reads with one thread, since the server needs the other cores."""
+        """Hashes a model file's content, and stores the hash with the file's record.
+
+        It reads with one thread, since the server needs the other cores.
+        """
         async with self._one_at_a_time:
             if digest := await _digest(file, 1):
                 self._store.keep_file(replace(known, digest=digest))

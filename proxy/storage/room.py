@@ -20,9 +20,9 @@ class Room:
         self._deletions: list[tuple[float, int]] = []  # times and sizes
 
     def measure(self, held_bytes: int) -> float:
-        """Returns the bytes that all snapshots together may take, given what their files take now.
+        """Returns the bytes of disk that all snapshots together may take, given that they now take `held_bytes`.
 
-        Saves and deletions leave that number as it is, so it is still right when the engine hears of it.
+        Saves and deletions leave that number as it is, so it is still right when it is acted on later.
         """
         free_bytes, kept_bytes = self._space()
         measured = free_bytes + held_bytes - kept_bytes
@@ -36,12 +36,15 @@ class Room:
         self._deletions.append((time.monotonic(), size_bytes))
 
     def fits(self, size_bytes: int, *, at_a_pinch: bool = False) -> bool:
-        """Tells whether `size_bytes` can be written now. `at_a_pinch` allows half of the space that is kept free."""
+        """Tells whether `size_bytes` can be written to the snapshots' disk while a reserve of space stays free.
+
+        With `at_a_pinch`, the write may use half of that reserve.
+        """
         free_bytes, kept_bytes = self._space()
         return free_bytes - size_bytes >= (kept_bytes / 2 if at_a_pinch else kept_bytes)
 
     def free_for_index(self) -> None:
-        """Deletes the oldest snapshots until the disk has enough free space to open the index."""
+        """Deletes the oldest snapshots until the disk has enough free space to open the database that lists them."""
         if self._folder is not None and self._space()[0] < _INDEX_BYTES:
             own = [path for path in self._folder.iterdir() if files.OWN_FILE.fullmatch(path.name)]
             own.sort(key=lambda path: -path.lstat().st_mtime_ns)
@@ -49,7 +52,10 @@ class Room:
                 files.delete_snapshot(self._folder, own.pop().name)
 
     def _space(self) -> tuple[float, int]:
-        """Returns the disk's free bytes, and how many must stay free. A disk that does not tell counts as endless."""
+        """Returns the free bytes on the snapshots' disk, and how many must stay free.
+
+        A disk that does not report its size counts as endless.
+        """
         with contextlib.suppress(OSError):
             if self._folder is not None and (usage := shutil.disk_usage(self._folder)).total:
                 return usage.free, min(usage.total // _FREE_SHARE, _MOST_FREE_BYTES)

@@ -25,7 +25,10 @@ class Run:
 
 
 def living_runs(folder: Path) -> set[str]:
-    """Returns the ids of the runs that hold a lock in this folder, and deletes the locks of killed runs."""
+    """Returns the run ids of the living proxy processes that use this folder, judging by their lock files.
+
+    It also deletes the lock files that killed proxies have left.
+    """
     alive = set()
     for path in folder.glob(f"{NAME_PREFIX}*.lock"):
         run = path.stem.removeprefix(NAME_PREFIX)

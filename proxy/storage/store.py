@@ -52,7 +52,10 @@ class Store:
         return await asyncio.wrap_future(self._disk.submit(self._load))
 
     async def watch(self, tell: Callable[[StoreChanged | RoomChanged], None]) -> None:
-        """Until cancelled, reports what other processes do to the folder and to its disk."""
+        """Polls the snapshot folder until cancelled, and reports changes made by other processes to `tell`.
+
+        These are snapshots that were added, used or deleted, and changes in the disk space left for snapshots.
+        """
         while True:
             await asyncio.sleep(_WATCH_S)
             with contextlib.suppress(OSError, sqlite3.Error):
@@ -71,11 +74,14 @@ class Store:
         await asyncio.wrap_future(self._later(self._index.close))
 
     async def begin(self, name: str) -> None:
-        """Records in the index that a save is starting. It must come before the server writes the file."""
+        """Records in the snapshot database that a save is starting; call it before the server writes the file."""
         await asyncio.wrap_future(self._later(partial(self._begin, name)))
 
     async def wait_for_room(self, name: str, size_bytes: int) -> bool:
-        """Tells whether a save fits on the disk. If it does not fit at once, pending deletions are awaited first."""
+        """Tells whether a new snapshot of this size fits on the disk.
+
+        If it does not fit at once, pending deletions are awaited, and it may then use half of the space kept free.
+        """
         self._expected[name] = size_bytes
         if await asyncio.to_thread(self._room.fits, sum(self._expected.values())):
             return True
@@ -84,9 +90,10 @@ class Store:
         return await asyncio.to_thread(self._room.fits, size_bytes, at_a_pinch=True)
 
     async def inspect(self, name: str, saved: Transferred) -> Transferred:
-        """Marks a save's result as seen and adds its extra files' size, if the folder shows the file whole.
+        """Checks that a just saved snapshot is in the folder with the reported size, and returns the save's result.
 
-        It must be called before `keep`.
+        If it is, the result gets `is_seen` and the size of any extra files beside the snapshot. This must be called
+        before `keep`.
         """
         self._expected.pop(name, None)
         stamp = await asyncio.to_thread(self._stamp, name)
@@ -97,7 +104,10 @@ class Store:
         return replace(saved, is_seen=True, extra_bytes=extras[name])
 
     async def is_intact(self, name: str) -> bool:
-        """Tells whether a file is as it was saved. A file that the proxy cannot see counts as intact."""
+        """Tells whether a snapshot file still has the size and modification time with which it was saved.
+
+        A file in a folder that the proxy cannot see counts as intact.
+        """
         return (stamp := self._stamps.get(name)) is None or await asyncio.to_thread(self._stamp, name) == stamp
 
     def keep(self, snapshot: Snapshot) -> None:
@@ -128,7 +138,7 @@ class Store:
         self._after_syncs(partial(self._delete, name, self._stamps.pop(name, None)))
 
     async def take_scratch(self, name: str) -> bytes:
-        """Deletes a file that was saved only to be measured, and returns its start."""
+        """Deletes a slot's file that was saved only to be measured, and returns its first bytes (up to 64 KiB)."""
         self._saved.pop(name, None)
         return await asyncio.wrap_future(self._disk.submit(self._take_scratch, name))
 
@@ -143,9 +153,9 @@ class Store:
         return self._disk.submit(_attempt, work)
 
     def _after_syncs(self, work: Callable[[], None]) -> None:
-        """Queues work for the disk thread once all pending syncs are done.
+        """Schedules `work` to run on the disk thread after all snapshots saved so far have been flushed to the disk.
 
-        So a crash never loses an old snapshot before the snapshot that replaces it is safe.
+        That way a crash never loses an old snapshot before the snapshot that replaces it is safe.
         """
         self._syncing.submit(self._later, work)
 
@@ -163,10 +173,10 @@ class Store:
     # The methods below run on the disk thread.
 
     def _begin(self, name: str) -> None:
-        """Adds a save's row to the index, and makes its file with mode 600 for the server to fill.
+        """Adds a new snapshot's row to the database, and creates its empty file with mode 600 for the server to fill.
 
-        The file is made only if all servers are known to run as this user, since another user could not write to it. A
-        scratch file is never made.
+        The file is created only if all servers are known to run as this user, since another user could not write to it.
+        A file that is saved only to be measured is never created.
         """
         self._index.begin(name)
         if self.folder is not None and self._writers == {system.user_id()} and not name.endswith("scratch.bin"):
@@ -209,9 +219,10 @@ class Store:
         return StoreOpened(found.snapshots, found.models, has_folder, self.is_persistent, found.writes, room_bytes)
 
     def _new_room(self) -> RoomChanged | None:
-        """Measures the room for snapshots, and returns an event if it has changed enough to tell the engine.
+        """Measures how many bytes of disk snapshots may take, and returns an event with that number, or None.
 
-        A save that another proxy has under way lessens the room, since this proxy's engine does not count that save.
+        The event is returned only if the number has changed enough since the last event. A save that another proxy has
+        under way lessens the number, since this proxy does not count that save otherwise.
         """
         own = [name for name, run in self._index.unfinished() if run == self._run.id and name not in self._sizes]
         room_bytes = self._room.measure(sum(self._sizes.values()) + sum(map(self._bytes_of, own)))
@@ -244,9 +255,10 @@ class Store:
         return StoreChanged(tuple(stored), removed, tuple(self._index.models()), self._index.others_writes())
 
     def _clear_up(self) -> None:
-        """Deletes the unfinished snapshots of runs that ended during a save.
+        """Deletes the unfinished snapshots of proxy processes that ended during a save.
 
-        The rows are read before the locks, since a run has its lock before it has any row.
+        The database rows are read before the lock files that show who is alive, since a proxy has its lock before it
+        has any row.
         """
         unfinished = self._index.unfinished()
         alive = living_runs(self.folder) if self.folder is not None and self.is_persistent else {self._run.id}
@@ -271,9 +283,10 @@ class Store:
         return index
 
     def _delete(self, name: str, stamp: _Stamp | None) -> None:
-        """Deletes a snapshot's files and its row in the index.
+        """Deletes a snapshot's files and its row in the database.
 
-        A file that no longer matches `stamp` stays: someone else has written it, so it is not the proxy's to delete.
+        A file whose size and modification time no longer match `stamp` stays: someone else has written it, so it is not
+        the proxy's to delete.
         """
         assert self.folder is not None
         self._sizes.pop(name, None)
