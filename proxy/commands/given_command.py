@@ -11,7 +11,11 @@ from proxy.llama.wrappers import is_wrapper, look_inside, refuse_container, with
 
 
 def read_command(words: tuple[str, ...], *, is_plain: bool = False, timeout_s: float = math.inf) -> ServerCommand:
-    """Reads a command's settings. A script is run until it starts the server, unless `is_plain` is set."""
+    """Turns the words that the user typed to start llama-server into a command object that knows the server's flags.
+
+    If they start a wrapper script, the script is run until it starts the server, to see those flags, unless `is_plain`
+    is set. A program that cannot be found raises a usage error.
+    """
     refuse_container(words)
     if (program := shutil.which(words[0])) is None:
         raise click.UsageError(f"cannot find the program {words[0]!r}")

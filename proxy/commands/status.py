@@ -196,7 +196,7 @@ def _model(model: Json) -> Iterator[RenderableType]:
 
 
 def _conversations(newest_first: list[Json], last: int, now: float) -> Tree:
-    """Returns a tree of the `last` latest conversations, each under its parent."""
+    """Returns a printable tree of the `last` latest conversations, each under the conversation that started it."""
     known = {conversation["id"]: conversation for conversation in newest_first}
     root, nodes = Tree(Text("Conversations", "bold"), guide_style="dim"), dict[int, Tree]()
 

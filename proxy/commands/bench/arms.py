@@ -82,7 +82,10 @@ def server_service(command: Sequence[str], folder: Path) -> Service:
 
 
 def proxy_service(upstream: str | None, folder: Path, options: ProxyOptions, *flags: str) -> Service:
-    """Returns a proxy on a free port, not yet started. Without an upstream, `flags` must end in a server command."""
+    """Builds the child process that runs `usher serve` on a free port, and returns it without starting it.
+
+    Without an `upstream` URL, `flags` must end in the command that starts llama-server.
+    """
     port = free_port()
     # -P: a folder named `proxy` in the working directory is not ours.
     command = [sys.executable, "-P", "-m", "proxy", "serve", "--listen", f"127.0.0.1:{port}"]
@@ -104,7 +107,10 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def running(*services: Service) -> Iterator[Callable[[], None]]:
-    """Starts the services in order and stops them in reverse. Yields a function that restarts them all."""
+    """Runs child processes for the length of a `with` block, and yields a function that restarts them all.
+
+    They are started in the given order, and stopped in reverse.
+    """
     with ExitStack() as started:
 
         def restart() -> None:

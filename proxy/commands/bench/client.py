@@ -98,7 +98,10 @@ class Client:
             self._on_reply(reply)
 
     async def send(self, reply: Reply) -> Reply:
-        """Sends the reply's turn, and fills in the reply as it arrives."""
+        """Sends the chat request that `reply` was made for, and returns `reply` filled in from the streamed answer.
+
+        The text, the time at which each token arrived, and any error are recorded.
+        """
         headers = {"Content-Type": "application/json", **self._target.credentials, **reply.turn.headers}
         body = orjson.dumps(self._body(reply))
         reply.sent_at = time.perf_counter()
@@ -132,7 +135,7 @@ class Client:
 
 
 def _note_event(reply: Reply, event: Json) -> bool:
-    """Adds one event to the reply, and says whether it ends the answer."""
+    """Adds one streamed chat event to the record of a reply, and returns whether the event ends the answer."""
     if error := event.get("error"):
         raise ServerError(f"error in the stream: {error.get('message') if isinstance(error, dict) else error}")
     Chat().read_event(event, reply.read)

@@ -100,7 +100,10 @@ def _target(upstream: str | None, command: tuple[str, ...], options: ProxyOption
 
 
 def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
-    """Refuses output files that could not be written, at once and not after minutes of measuring."""
+    """Raises a command-line error if the JSON or plot file that was asked for could not be written.
+
+    So the benchmark fails at once, and not after minutes of measuring.
+    """
     for option, path in (("--json", json_path), ("--plot", plot_path)):
         if path and not path.parent.is_dir():
             raise click.BadParameter(f"the folder {path.parent} does not exist", param_hint=option)

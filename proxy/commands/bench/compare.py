@@ -53,7 +53,10 @@ class Row:
 
 
 def compare(trials: Sequence[Trial]) -> list[Row]:
-    """Runs all trials, and returns one row for each workload and arm. Trials with the same two names are repeats."""
+    """Runs each benchmark workload in its setup, such as direct or through the proxy, and returns rows of results.
+
+    Runs with the same workload name and the same setup name are repeats, and share one row.
+    """
     results: dict[tuple[str, str], list[Result]] = {}
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

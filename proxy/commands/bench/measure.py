@@ -40,9 +40,10 @@ class Result:
         ]
 
     def over_new(self, role: str | None = None) -> float:
-        """Returns the tokens waited for, divided by the new tokens, which nobody could have known before.
+        """Returns the prompt tokens that requests waited to have prefilled, divided by the tokens that were new.
 
-        The first turn is left out. With `role`, only the turns whose last message has that role count.
+        A request's new tokens are those from its last message on, which no cache could have held. The first request is
+        left out. With `role`, only the requests whose last message has that role count. With none, it is NaN.
         """
         later = [each for each in self.replies[1:] if each.new_tokens]
         later = [each for each in later if role in (None, each.body["messages"][-1]["role"])]
@@ -71,9 +72,10 @@ def run_workload(
     api_key: str | None = None,
     on_reply: Callable[[Reply], None] | None = None,
 ) -> Result:
-    """Plays `workload` against `url`, and sums the counters of the servers behind it (by default `url` itself).
+    """Sends a benchmark workload's requests to `url`, and returns the measured times and token counts.
 
-    `restart` restarts whatever is under test, at the same addresses, and returns once that is ready.
+    The counters of the servers in `server_urls` are summed; by default they are read from `url` itself. `restart`
+    restarts whatever is under test, at the same addresses, and returns once that is ready.
     """
 
     async def run() -> Result:
@@ -126,10 +128,10 @@ async def _measure(
 
 
 async def _counters_across(restart: Callable[[], object], servers: list[Llama]) -> list[Counters]:
-    """Calls `restart`, and returns each server's counts to measure from.
+    """Calls `restart`, and returns for each server the /metrics counts from which later work is measured.
 
-    They are the counts from before the restart, or zero if the server's have started again. So a proxy's start-up
-    probes are charged to the proxy.
+    They are the counts from before the restart, or zero if the restart has reset that server's counters. So the test
+    requests that a proxy sends as it starts are counted against the proxy.
     """
     old = [await read_counters(server) for server in servers]
     await asyncio.to_thread(restart)

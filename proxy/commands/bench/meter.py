@@ -56,6 +56,9 @@ async def new_tokens(server: Llama, body: Json) -> int:
 
 
 def trie_size(prompts: Iterable[Sequence[int]]) -> int:
-    """Counts the prompts' distinct prefixes. In sorted order, a prompt shares most with the prompt before it."""
+    """Returns the fewest tokens that must be prefilled for all these prompts, by counting each shared prefix once.
+
+    The prompts are sorted, since each then shares most with the prompt before it.
+    """
     ordered = [pack(), *sorted(map(pack, prompts))]
     return sum(len(prompt) - common_prefix(previous, prompt) for previous, prompt in pairwise(ordered))

@@ -40,7 +40,7 @@ class Voice:
     answer: Json
 
     def saying(self, reply: Json) -> Json:
-        """Returns the fields to add to a request so that the server generates this reply."""
+        """Returns the fields to add to a chat request that force the server to generate the given assistant message."""
         calls = reply.get("tool_calls")
         fields = self.call if calls else self.answer
         message = (
@@ -54,9 +54,9 @@ class Voice:
 
 
 async def find_voice(server: Llama) -> Voice | None:
-    """Finds by trial the request fields that make this server say a scripted answer and a scripted tool call.
+    """Finds by trial the request fields that force this server to generate a given answer, and a given tool call.
 
-    Returns None if this build or this template cannot be made to call a tool.
+    Returns both sets of fields, or None if this build or this chat template cannot be made to call a tool.
     """
     with contextlib.suppress(Refused):
         prompt, end = await server.render(_CHAT), (await server.get("/props"))["eos_token"]
@@ -82,9 +82,10 @@ async def _words(server: Llama, prompt: str, *more: Json) -> str:
 
 
 async def _ways_to_start(server: Llama, prompt: str, words: str, end: str, like: Json | None = None) -> list[Json]:
-    """Returns the sets of request fields that may force a reply of `words`. With `like`, only those with its keys.
+    """Returns alternative sets of request fields, each of which may force the server to reply with `words`.
 
-    Forcing begins after the tag that opens thoughts. A template without thoughts lets the request name such a tag.
+    With `like`, only the sets with the same keys as `like` are returned. The server begins to force text after the tag
+    that opens the model's thoughts. If the chat template has no thoughts, the request may name such a tag.
     """
     first = (await server.tokenize(words, add_special=False))[0]
     opening, last = await server.detokenize([first]), await server.detokenize((await server.tokenize(prompt))[-1:])
@@ -100,7 +101,10 @@ async def _ways_to_start(server: Llama, prompt: str, words: str, end: str, like:
 
 
 async def _say(server: Llama, fields: Json) -> Json:
-    """Sends the test chat with these fields, and returns the reply's message, or {} unless it ended by itself."""
+    """Sends a fixed one-message chat with these extra request fields, and returns the message that the server replies.
+
+    Returns {} if the server refuses the request, or if the reply is cut off at the token limit.
+    """
     limit = len(await server.tokenize(fields["reasoning_budget_message"])) + 2
     with contextlib.suppress(Refused):
         reply = await server.post("/v1/chat/completions", _CHAT | fields | {"max_tokens": limit, "temperature": 0})

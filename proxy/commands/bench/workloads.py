@@ -74,9 +74,9 @@ class _Agent:
         return self._turn()
 
     def hear_back(self, tokens: int, calls: int = 1) -> Turn:
-        """Adds `calls` tool calls and their results, and returns the next request.
+        """Adds `calls` tool calls and their results to a simulated agent's conversation, and returns its next request.
 
-        An agent with no tool gets as much text in a user message.
+        Each result has `tokens` tokens. An agent with no tool gets as much text in a user message instead.
         """
         if self._tool is None:
             return self.ask(tokens * calls)
@@ -100,7 +100,10 @@ class _Agent:
 def long_history(
     seed: int = 0, salt: str = "", *, pairs: int = 140, message_tokens: int = 19, follow_ups: int = 0
 ) -> Workload:
-    """Builds a cold request with many short turns: about 6,900 tokens, or 2,700 with `message_tokens=4`."""
+    """Builds a benchmark workload whose first request is a long, uncached history of many short messages.
+
+    That request has about 6,900 tokens, or 2,700 with `message_tokens=4`.
+    """
     writer = _Writer("history", seed, salt)
     agent = _Agent(writer, writer.opening(10), writer.session())
     for _ in range(pairs + 1):
@@ -124,9 +127,9 @@ def swarm(
     headers: bool = True,
     tools: bool = True,
 ) -> Workload:
-    """Builds a workload of several users, whose main agents each wait for their waves of sub-agents.
+    """Builds a benchmark workload of several users, whose main agents start groups of sub-agents and wait for each.
 
-    The users have the same client, and so the same system prompts.
+    The users run the same coding agent, and so have the same system prompts.
     """
     writer = _Writer("swarm", seed, salt)
     tool_tokens = _TOOL_TOKENS if tools else 0
@@ -170,9 +173,9 @@ def crowd(
 
 
 def prefill_beside_stream(seed: int = 0, salt: str = "", *, prompt_tokens: int = 6000) -> Workload:
-    """Builds a workload in which a cold prompt arrives while another client is streaming.
+    """Builds a benchmark workload in which a long, uncached prompt arrives while another client is streaming.
 
-    Only the cold prompt's time to first token is counted, so that figure is the time of its prefill.
+    Only the long prompt's time to first token is counted, so that figure is the time of its prefill.
     """
     writer = _Writer("beside", seed, salt)
     stream = _Agent(writer, writer.opening(20), writer.session()).ask(20).with_options(max_tokens=1000, ignore_eos=True)
@@ -181,7 +184,10 @@ def prefill_beside_stream(seed: int = 0, salt: str = "", *, prompt_tokens: int =
 
 
 def restart(seed: int = 0, salt: str = "", *, conversation_tokens: int = 3000, turn_tokens: int = 40) -> Workload:
-    """Builds a workload of two turns, a restart, and the next turn. Only what follows the restart is measured."""
+    """Builds a benchmark workload of two turns of a conversation, a restart of the server, and the next turn.
+
+    Only what follows the restart is measured.
+    """
     writer = _Writer("restart", seed, salt)
     agent = _Agent(writer, writer.opening(conversation_tokens - 3 * turn_tokens), writer.session())
     earlier = InOrder([agent.ask(turn_tokens), agent.ask(turn_tokens)])
@@ -221,9 +227,11 @@ def workday(
 
 
 def tasks(seed: int = 0, *, count: int = 4, pause_s: float = 6.0) -> Workload:
-    """Builds one person's tasks for any build: a message, thoughts and a tool call, its result, an answer and a pause.
+    """Builds a benchmark workload in which one person gives an agent several tasks, and pauses after each.
 
-    The tool call is scripted into the history. A grammar makes the server give the answer, and end it by itself.
+    A task is a user message, thoughts with a tool call, the tool's result, and an answer. It runs on any build of the
+    server: the tool call is written into the history and not generated, and a grammar makes the server give the answer
+    and end it by itself.
     """
     writer = _Writer("tasks", seed, "")
     headers, turns = writer.session(), list[Step]()
@@ -243,7 +251,7 @@ NAMES = ("workday", "swarm", "crowd", "history", "beside", "restart")
 
 
 def standard(names: Sequence[str], slots: int, seed: int = 0, salt: str = "") -> list[Workload]:
-    """Returns the named workloads at their published sizes, for a server with this many slots."""
+    """Returns the named benchmark workloads at the sizes used in the docs, for a server with this many slots."""
     everything = (
         workday(seed, salt),
         swarm(seed, salt),

@@ -26,7 +26,7 @@ def connect(client: str, url: str, api_key: str | None, model: str | None, conte
 
 
 def _typed_options() -> str:
-    """Returns this command's options as they must be typed again, each after a space."""
+    """Returns the options that the user typed for the running command, as shell text with a space before each."""
     context = click.get_current_context()
     typed = (name for name in context.params if context.get_parameter_source(name) is ParameterSource.COMMANDLINE)
     pairs = ((f"--{name.replace('_', '-')}", str(context.params[name])) for name in typed if name != "client")

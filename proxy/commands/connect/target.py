@@ -27,16 +27,17 @@ class Target:
 
     @property
     def models(self) -> dict[str, int]:
-        """Context sizes by name, the chosen model first."""
+        """Each model's context size in tokens, by the model's name, with the chosen model first."""
         return {self.model: self.context_tokens, **self.others}
 
 
 async def read_target(
     url: str, key: str | None, wanted: str | None, context_tokens: int | None, *, lists_models: bool
 ) -> Target:
-    """Asks the proxy for its models, chooses one, and finds its context size. It loads no other model.
+    """Asks the proxy for its models, chooses one, and returns what an agent needs: URL, key, model and context size.
 
-    With `lists_models`, the result also has the other models and their context sizes.
+    Reading the context size may load the chosen model, but never another. With `lists_models`, the result also has the
+    other models and their context sizes.
     """
     async with open_session() as session, asyncio.timeout(_ANSWER_S) as deadline:
         proxy = Llama(session, url, bearer(key))

@@ -22,7 +22,7 @@ class Advice:
 
 
 def advise(report: Report, props: Json, command: Sequence[str]) -> Advice:
-    """Builds the recommended command lines and their notes from a report.
+    """Returns the server command lines, with notes, that `usher doctor` recommends for the problems in its report.
 
     `command` is the server's own command line if the doctor started the server, and is empty otherwise.
     """

@@ -34,7 +34,10 @@ class Answer:
         return all(map(math.isfinite, self.logprobs.values()))
 
     def distance(self, other: "Answer") -> float:
-        """Returns the largest change in the log-probability of a token that either answer finds likely."""
+        """Returns how far two answers differ: the largest gap between their log-probabilities for the first token.
+
+        Only the candidate tokens that either answer finds likely are compared.
+        """
         return max(self._drop_in(other), other._drop_in(self))
 
     def _drop_in(self, other: "Answer") -> float:

@@ -36,19 +36,20 @@ class _Turn:
         return round((self.similarity or 0) * self.size)
 
     def changed(self) -> int:
-        """Returns how many tokens the slot gave up because the prompt parts from what the slot held.
+        """Returns how many of its slot's cached tokens a logged request lost because its prompt differs from them.
 
-        The count is at most the number of prompt tokens after the point where the two part.
+        The count is at most the number of prompt tokens after the first difference. It is 0 unless the server chose the
+        slot for its similarity to the prompt.
         """
         known = max(self.shared, self.reused)
         return min(self.held_before - known, self.size - known) if self.similarity is not None else 0
 
     def rolled_back(self) -> int:
-        """Returns how many tokens were prefilled although the slot held them and the prompt shared them."""
+        """Returns how many tokens of a logged request were prefilled although its slot held those same tokens."""
         return self.shared - self.reused
 
     def cold(self) -> int:
-        """Returns the prefilled tokens if neither a slot nor the RAM cache held much of the prompt, and else 0."""
+        """Returns a logged request's prefilled tokens if no slot or RAM cache held much of its prompt, and else 0."""
         return self.prefilled if self.similarity is None and 2 * self.reused < self.size else 0
 
 
@@ -109,7 +110,10 @@ class Turns:
                 self._turns.append(ended)
 
     def running_at(self, line: int) -> _Turn | None:
-        """Returns the latest turn that had started at this line and had not ended."""
+        """Returns the request that was running at this line of the server's log, or None.
+
+        If several were, it returns the one that ended last.
+        """
         return next((turn for turn in reversed(self._turns) if turn.line <= line <= turn.last_line), None)
 
     def outcomes(self) -> Iterator[Outcome]:

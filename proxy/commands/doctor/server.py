@@ -51,9 +51,9 @@ class ExaminedServer:
         return self.slots[0], self.slots[1]
 
     async def claim(self, slot: int) -> int:
-        """Returns the slot once it is idle. Without `force`, a busy slot raises DoctorError instead.
+        """Waits until a slot is idle, and returns its id. Without `--force`, a busy slot raises DoctorError instead.
 
-        Pinning a busy slot can leak a prompt into someone else's answer.
+        A request that names a busy slot in `id_slot` can leak its prompt into someone else's answer.
         """
         while await self.is_busy(slot):
             if not self.force:
@@ -79,9 +79,10 @@ class ExaminedServer:
         return Answer.parse(await self.llama.post("/completion", body | self.generating(generate)))
 
     def generating(self, tokens: int) -> Json:
-        """Returns the request fields that generate `tokens` tokens, each forced to be the same whole word.
+        """Returns the request fields that make the server generate `tokens` tokens, each forced to be the same word.
 
-        The server reports nothing for half a character. The log-probabilities stay the model's own.
+        A whole word is forced since the server reports nothing for a token that is half a character. The reported
+        log-probabilities stay the model's own.
         """
         return {"n_predict": tokens, "temperature": 0, "logit_bias": [[self.words[1], 1000]]}
 
@@ -99,7 +100,11 @@ class ExaminedServer:
         await self.llama.restore(slot, SNAPSHOT)
 
     async def discharge(self) -> None:
-        """Cleans up: overwrites the doctor's checkpoints, and shrinks its snapshot, which no call can delete."""
+        """Cleans up after `usher doctor`: overwrites the slots that it used, and shrinks the slot file that it saved.
+
+        Overwriting drops the checkpoints that the tests left. The file is saved again nearly empty, since the server
+        has no route that deletes it.
+        """
         with suppress(ServerError):  # the report matters more
             for slot in self.slots:
                 await self.overwrite(slot)

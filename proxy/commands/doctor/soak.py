@@ -84,9 +84,10 @@ class _Cases:
 
 
 async def soak(server: ExaminedServer, runs: int, tolerance: float, progress: Progress, label: str) -> Tally:
-    """Runs every case `runs` times, compares each answer with a cold run's, and returns the tally.
+    """Repeats the kinds of request that break flaky back ends `runs` times, and returns a tally of the failures.
 
-    One run is every case once, and a run fails if any of its cases does.
+    Each answer is compared with the answer to the same prompt computed without any cache. One run is every kind once,
+    and a run fails if any kind does.
     """
     bar = progress.add_task(label, total=runs)
     tally, cases = Tally(), _Cases(server)
@@ -129,7 +130,10 @@ async def soak(server: ExaminedServer, runs: int, tolerance: float, progress: Pr
 
 
 async def _cold_answer(server: ExaminedServer, prompt: list[int], tolerance: float) -> Answer | None:
-    """Returns an answer on which two cold runs agree, or None if no two do. One cold run alone could be flaky."""
+    """Computes a prompt without any cache until two answers agree, and returns that answer as a reference.
+
+    Returns None if no two agree within a fixed number of tries. One answer alone could itself be flaky.
+    """
     seen: list[Answer] = []
     for _ in range(_COLD_ATTEMPTS):
         try:

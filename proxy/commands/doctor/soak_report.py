@@ -17,7 +17,11 @@ _FIX = (
 
 
 def soak_report(tallies: dict[str, Tally]) -> tuple[Report, Json]:
-    """Returns the report on the soaks, and the figures behind it. `tallies` has the baseline and each setting."""
+    """Turns the failure counts of `usher doctor --soak`, a repeated stress test, into a report and its JSON figures.
+
+    `tallies` has the counts for the unchanged server and for each environment variable that was tried, and each of
+    those is compared with the unchanged server.
+    """
     report = Report()
     for setting, tally in tallies.items():
         where = f"{setting}: " if len(tallies) > 1 else ""

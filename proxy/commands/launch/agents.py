@@ -38,9 +38,10 @@ class Start:
 
 
 def _opencode(target: Target, program: Sequence[str], args: Sequence[str]) -> Start:
-    """Configures OpenCode through the variable that it merges over its files.
+    """Returns the environment variable and flags that make OpenCode use the proxy for one run.
 
-    OpenCode 2 gets a server of its own, since its shared server keeps the environment that it was started with.
+    OpenCode merges that variable over its configuration files. OpenCode 2 is told to start a background server of its
+    own, since its shared one keeps the environment that it was started with.
     """
     variable, config = "OPENCODE_CONFIG_CONTENT", configs.opencode_config(target)
     if own := os.environ.get(variable):
@@ -61,18 +62,20 @@ def _codex(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Sta
 
 
 def _claude(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Start:
-    """Configures Claude Code through variables, and gives the same variables in a settings file too.
+    """Returns the environment variables and flags that make Claude Code use the proxy for one run.
 
-    Without that file, an `env` in the person's settings would override the environment.
+    The same variables are also written to a settings file, which the flags name. Without that file, an `env` in the
+    user's own settings would override the environment.
     """
     variables = configs.claude_variables(target) | dict.fromkeys(_CLAUDE_EMPTIED, "")
     return Start(variables, ["--settings", str(private_file("claude", target, {"env": variables}))])
 
 
 def _qwen(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Start:
-    """Configures Qwen Code through a stand-in for the machine's settings file, which keeps what that file holds.
+    """Returns the environment variables that make Qwen Code use the proxy for one run.
 
-    The machine's file is the only one that overrides the person's.
+    They point it to a copy of the system-wide settings file, written here with the proxy's settings merged in. The
+    system-wide file is the only one that overrides the user's own.
     """
     config = json.loads(configs.qwen_config(target))
     variables: dict[str, str] = config.pop("env")
@@ -86,7 +89,11 @@ def _qwen(target: Target, _program: Sequence[str], _args: Sequence[str]) -> Star
 
 
 def _pi(target: Target, _program: Sequence[str], args: Sequence[str]) -> Start:
-    """Configures pi through an extension, the only source of providers besides the person's `models.json`."""
+    """Returns the environment variable and flags that make the pi agent use the proxy for one run.
+
+    The flags load an extension, since that is pi's only source of providers besides the user's `models.json`. Nothing
+    is added for pi's subcommands that ask no model.
+    """
     if not _PI_COMMANDS.isdisjoint(args[:1]):
         return Start({})
     provider = json.loads(configs.pi_config(target))["providers"]["usher"]
@@ -117,7 +124,10 @@ def _major_version(program: Sequence[str]) -> int:
 
 
 def _dotted(table: Settings, prefix: str = "") -> Iterator[str]:
-    """Yields each value as a line of TOML, so that the person's other values in the same table stay."""
+    """Flattens a nested table of settings, and yields each value as a TOML line of the form `a.b.c=value`.
+
+    Set one by one in this way, they leave the user's other values in the same table as they are.
+    """
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _dotted(value, f"{prefix}{key}.")

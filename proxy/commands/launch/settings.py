@@ -33,9 +33,10 @@ def merged(below: Settings, above: Settings) -> Settings:
 
 
 def private_file(agent: str, target: Target, settings: Settings) -> Path:
-    """Writes settings where only this user can read them, and returns the path.
+    """Writes a coding agent's settings to a JSON file that only this user can read, and returns the file's path.
 
-    The file stays, since the agent replaces this process. The next launch on the same proxy and model overwrites it.
+    The file is not deleted, since the agent replaces this process. The next launch with the same proxy, model and
+    context size overwrites it.
     """
     folder = cache_dir() / "launch"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

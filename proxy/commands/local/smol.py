@@ -19,7 +19,7 @@ SHAPE = 576, 1536, 9, 3, 30  # as `start_model` takes it
 
 
 def smol_model() -> Path:
-    """Returns the path of the model, which is downloaded and converted on first use."""
+    """Returns the path of SmolLM2-135M as a GGUF file, which is downloaded and converted on first use."""
     path = cache_dir() / "smol.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,9 +75,9 @@ def start_model(
 def write_model(
     path: Path, out: gguf.GGUFWriter, tensors: dict[str, NDArray[np.floating]], *, f32: str | None = None
 ) -> None:
-    """Adds the tensors to `out`, and writes the model to `path`.
+    """Adds the tensors to the GGUF writer `out`, and writes the model file to `path`.
 
-    Matrices are stored in 16 bits. Vectors, and matrices whose name contains the text `f32`, keep 32 bits.
+    Matrices are stored in 16 bits. Vectors keep 32 bits, as do matrices whose name contains the argument `f32`.
     """
     for name, values in tensors.items():
         keep_f32 = values.ndim == 1 or (f32 is not None and f32 in name)
@@ -91,7 +91,7 @@ def write_model(
 
 
 def weights() -> dict[str, NDArray[np.floating]]:
-    """Returns the publisher's tensors, under the names that they have in a GGUF file."""
+    """Downloads SmolLM2's published weights, and returns the tensors under the names that they have in a GGUF file."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, SHAPE[-1])
     tensors: dict[str, NDArray[np.floating]] = {}
     for name, raw in safetensors.deserialize(Path(hf_hub_download(REPO, "model.safetensors")).read_bytes()):  # type: ignore[no-untyped-call]

@@ -75,9 +75,9 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
 
 
 async def _announce(app: App, addresses: list[str], managed: ManagedServer | None) -> None:
-    """Logs the addresses to use once the proxy is ready.
+    """Waits until the proxy is ready, and then logs the addresses that clients should use.
 
-    They end the lines of a start, so that nobody takes the server's private port for the address to use.
+    They come last in the start-up output, so that nobody takes the server's private port for the address to use.
     """
     await app.wait_until_tested()
     if managed is not None:
@@ -87,7 +87,10 @@ async def _announce(app: App, addresses: list[str], managed: ManagedServer | Non
 
 
 async def _listen(app: App, stack: contextlib.AsyncExitStack) -> list[str]:
-    """Opens the listeners, and returns their addresses with the prefix."""
+    """Starts listening for clients on each configured host or Unix socket, and returns the base URLs.
+
+    Each URL ends in the API's path prefix, if there is one. Raises CannotListen if an address cannot be used.
+    """
     # Idle connections may take a quarter of the descriptors, since each running request takes two.
     idle = IdleConnections(app.fleet.settings.client_timeout, system.raise_open_file_limit() // 4)
     runner = web.AppRunner(
@@ -125,9 +128,9 @@ async def _listen(app: App, stack: contextlib.AsyncExitStack) -> list[str]:
 
 
 def _bound_socket(host: str, front: Front) -> socket.socket | None:
-    """Returns a socket on `::` that also takes IPv4, as llama-server's does when `::` is its only host.
+    """Returns a listening socket on `::` that also takes IPv4, as llama-server's does when `::` is its only host.
 
-    Returns None unless the proxy stands in for the server.
+    Returns None unless the proxy listens in the server's place, as it does under `usher run`.
     """
     if not front.is_drop_in:
         return None

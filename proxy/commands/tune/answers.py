@@ -22,7 +22,7 @@ _LEAST_TOLERANCE = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Answers:
-    """The original's likeliest next tokens at several places in one text."""
+    """The likeliest next tokens under the user's own command, at several places in one test text, `probe`."""
 
     probe: Sequence[int]
     expected: Sequence[Logprobs]
@@ -35,14 +35,20 @@ class Answers:
         return cls(probe, expected, max(_LEAST_TOLERANCE, _MARGIN * _distance(in_pieces[-len(_ENDS) :], expected)))
 
     async def check(self, llama: Llama) -> None:
-        """Leaves the probe in the slot. Raises Dropped if the answers have moved."""
+        """Raises Dropped if this server's next-token probabilities are too far from those of the user's own command.
+
+        They are compared at several places in a fixed test text, which stays in the server's slot afterwards.
+        """
         if (distance := _distance(await _in_steps(llama, self.probe), self.expected)) > self.tolerance:
             moved = f"{distance:.0%} of the next token's probability, where batching allows {self.tolerance:.0%}"
             raise Dropped(f"it changes the answers: it moves {moved}")
 
 
 async def next_tokens(llama: Llama, prompt: Sequence[int], *, reuses: bool = True) -> Logprobs:
-    """Returns the likeliest tokens after a prompt. Raises Dropped for NaN."""
+    """Asks the server for the likeliest next tokens after a prompt, and returns their log-probabilities.
+
+    If any is NaN it raises Dropped, which rules out the server flags under test.
+    """
     result = await llama.prefill(list(prompt), 0, {"n_probs": _TOP_TOKENS, "cache_prompt": reuses})
     if result.has_nan:
         raise Dropped("it gives NaN")
@@ -54,7 +60,7 @@ async def _in_steps(llama: Llama, probe: Sequence[int], ends: Sequence[int] = _E
 
 
 def _distance(ours: Sequence[Logprobs], theirs: Sequence[Logprobs]) -> float:
-    """Returns the mean share of the probability that has moved to other tokens."""
+    """Returns how far two lists of next-token distributions differ, as their mean total variation distance."""
     return fmean(
         sum(abs(math.exp(a.get(token, -math.inf)) - math.exp(b.get(token, -math.inf))) for token in {*a, *b}) / 2
         for a, b in zip(ours, theirs, strict=True)

@@ -81,7 +81,7 @@ def tune(
 
 
 async def _run(tuner: Tuner, seconds: float) -> None:
-    """Runs the tuner until it is done, or until a signal or the time limit cuts it short."""
+    """Runs the search for faster server flags until it is done, or until a signal or the time limit cuts it short."""
     task = asyncio.create_task(tuner.run(now() + seconds))
 
     def stop() -> None:

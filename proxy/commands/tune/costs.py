@@ -32,7 +32,11 @@ class _Slope(NamedTuple):
 
 class Costs:
     def __init__(self, trials: Sequence[Trial], others: Sequence[Trial], *, has_gpu: bool) -> None:
-        """Only `trials` decide how setups differ. The `others` help to find the slope that all setups share."""
+        """Fits a model of the server's prefill and generation times to timed runs under different sets of flags.
+
+        Only `trials` decide how the sets differ. The `others` only help to estimate what all sets have in common: how
+        much slower a token gets as the context grows.
+        """
         self._prefill_slope = _Slopes(trials, others, lambda turn, _: _prefill_point(turn.prefill), has_gpu=has_gpu)
         self._reply_slope = _Slopes(trials, others, _reply_point, has_gpu=has_gpu)
         self._passes_per_token: dict[Hashable, float] = {}
@@ -42,31 +46,42 @@ class Costs:
         self.wait = functools.cache(self._wait)  # a search asks for the same waits again and again
 
     def _wait(self, trial: Trial, setup: Setup, work: Work) -> float:
-        """Estimates the seconds of all the work under a setup, from one trial that is timed as that setup."""
+        """Estimates the total seconds that all requests in `work` would take under the server flags `setup`.
+
+        The estimate comes from one timed run, `trial`, whose flags have the same costs as `setup`.
+        """
         short, long = self._flat_calls(trial)
         prefill_s = sum(count * _flat_seconds(size, short, long) for size, count in work.prefill_sizes.items())
         prefill_s += self._prefill_slope(setup) * work.prefill_cells
         return prefill_s + work.reply_tokens * self._reply_token_seconds(trial, setup, work)
 
     def doubt(self, trial: Trial, other: Setup, work: Work) -> float:
-        """Returns the error in seconds that the slopes add to a trial's wait, when it is compared with another setup's.
+        """Returns the error, in seconds, of extrapolating a short timed run to the long contexts of `work`.
 
-        All repeats of a setup use the same slopes, so this error does not show in their spread.
+        It is the standard error of the estimated total time, without the part that the flags `other` have too and that
+        cancels in a comparison. Repeats of a run all use the same estimate of how tokens slow down with context, so
+        this error does not show in their spread.
         """
         reply_cells = work.reply_tokens * abs(work.reply_depth - fmean((trial.shallow.depth, trial.deep.depth)))
         prefill_s = self._prefill_slope.error(trial.setup, other) * work.prefill_cells
         return math.hypot(prefill_s, self._reply_slope.error(trial.setup, other) * reply_cells)
 
     def prefill_seconds(self, trial: Trial, tokens: int) -> float:
-        """Estimates the time to prefill so many tokens into an empty slot."""
+        """Estimates the seconds to prefill `tokens` tokens into an empty slot, under the flags of a timed run."""
         return _flat_seconds(tokens, *self._flat_calls(trial)) + self._prefill_slope(trial.setup) * tokens**2 / 2
 
     def token_seconds(self, trial: Trial, depth: float) -> float:
-        """Estimates the time of a token of a reply that no n-gram drafts."""
+        """Estimates the seconds to generate one token after `depth` tokens of context, under the flags of a timed run.
+
+        The estimate is for a token that n-gram speculation does not draft.
+        """
         return self._pass_seconds(trial, depth) * self._passes_per_token[_speculation(trial.setup)]
 
     def _flat_calls(self, trial: Trial) -> tuple[Call, Call]:
-        """Returns the trial's short and long prefill as they would be without attention."""
+        """Returns a timed run's short and long prefill, with the estimated time of attention subtracted from each.
+
+        The run's two short prefills are averaged into one.
+        """
         slope = self._prefill_slope(trial.setup)
         first, second, long = (
             call._replace(
@@ -101,9 +116,10 @@ class Costs:
 
 
 class _Slopes:
-    """The seconds that one more token of depth adds. A kernel with few or short trials leans on all the others.
+    """Estimates, for a set of server flags, the seconds that each token of context adds to the time of a later token.
 
-    On a CPU, threads speed up attention as they do a long prefill, so there the slope is kept as a share of that.
+    A way of computing attention that has few or short trials borrows from the estimate of all the others. On a CPU,
+    threads speed up attention as they do a long prefill, so there the slope is kept as a share of that prefill's time.
     """
 
     def __init__(
@@ -133,7 +149,10 @@ class _Slopes:
         return max(0.0, self._in_units(setup).value) * fmean(self._units[_processor(setup)])
 
     def error(self, setup: Setup, other: Setup) -> float:
-        """Returns the standard error of a setup's slope, without the part that another setup's slope has too."""
+        """Returns the standard error of the estimated seconds that a token of context adds under the flags `setup`.
+
+        Any part of the error that the flags `other` have too is left out, since it cancels when the two are compared.
+        """
         units = self._units[_processor(setup)]
         of_kernel = self._noise / math.sqrt(self._in_units(setup).weight) * fmean(units)
         of_unit = self._unit_noise / math.sqrt(len(units)) * self(setup)
@@ -160,17 +179,27 @@ def _grouped(trials: Sequence[Trial], key: Callable[[Setup], Hashable]) -> dict[
 
 
 def _kernel(setup: Setup) -> Hashable:
-    """Setups with the same value compute attention in the same way, and in the same place."""
+    """Returns a key that is equal for sets of server flags that compute attention in the same way and place.
+
+    The key is the flash attention setting and the number of layers on the GPU.
+    """
     return setup.flash_attention, setup.placement.get("--n-gpu-layers")
 
 
 def _processor(setup: Setup) -> Hashable:
-    """Setups with the same value prefill at about the same speed on a CPU. A draft model's prefill is counted too."""
+    """Returns a key that is equal for sets of server flags that prefill at about the same speed on a CPU.
+
+    The key includes whether a draft model is used, since its prefill takes time too.
+    """
     return _kernel(setup), setup.threads, setup.batch_threads, bool(setup.draft)
 
 
 def _flat_seconds(tokens: int, short: Call, long: Call) -> float:
-    """Draws a line through both calls, which shows a call's fixed cost. Beyond the long one, batches only repeat."""
+    """Estimates the seconds to prefill `tokens` tokens, from the times of one short and one long prefill.
+
+    A straight line through the two accounts for the fixed cost of a request. Beyond the long one the time is
+    proportional to the tokens, since batches only repeat.
+    """
     if tokens >= long.tokens or long.tokens <= short.tokens:
         return long.seconds * tokens / long.tokens
     rate = max(0.0, long.seconds - short.seconds) / (long.tokens - short.tokens)
@@ -178,7 +207,10 @@ def _flat_seconds(tokens: int, short: Call, long: Call) -> float:
 
 
 def _speculation(setup: Setup) -> Hashable:
-    """Trials with the same value share their tokens per pass. N-grams take the easy tokens from another drafter."""
+    """Returns a key that is equal for sets of server flags whose draft model yields as many tokens per forward pass.
+
+    The key includes whether n-gram speculation runs beside the draft model, since that takes the easy tokens from it.
+    """
     return setup.draft, bool(setup.draft and setup.ngrams)
 
 

@@ -44,7 +44,11 @@ class Lab:
 
     @classmethod
     async def open(cls, launcher: Launcher, command: ServerCommand, machine: Machine, folder: Path) -> Self:
-        """Starts the original command, to learn its context, its answers and its speed. Raises Dropped if it fails."""
+        """Starts the user's own server command once, and returns the object that times other flags against it.
+
+        This first run learns the context size, the next-token probabilities and the speed, and gathers the requests to
+        judge by. Raises Dropped if the command fails.
+        """
         began = now()
         async with launcher(command) as llama:
             start_s, props = now() - began, typed(await llama.get("/props"), Props)
@@ -58,7 +62,7 @@ class Lab:
 
     @property
     def costs(self) -> Costs:
-        """The cost model of all trials so far."""
+        """The model that estimates prefill and generation times, fitted to all timed runs so far."""
         self._costs = self._costs or self.costs_of(self.trials)
         return self._costs
 
@@ -67,11 +71,14 @@ class Lab:
         return Costs(trials, others, has_gpu=self.options.machine.has_gpu)
 
     def latest(self, setup: Setup) -> Trial:
-        """Returns the setup's last trial. One that combines values and has none gets that of the most similar setup."""
+        """Returns the latest timed run of a set of server flags, or of the most similar set if this one has none."""
         return min(reversed(self.trials), key=lambda trial: len(trial.setup.timed_as.changes_from(setup.timed_as)))
 
     def size_for(self, setup: Setup, seconds: float) -> Size:
-        """Returns the largest trial that a setup which has been timed can run in about so many seconds."""
+        """Returns the largest prefill and reply lengths, in tokens, with which a timed run takes about `seconds`.
+
+        The estimate needs an earlier run of the server flags `setup`.
+        """
         trial, costs, room = self.latest(setup), self.costs, (self.options.model.context_tokens - _SPARE_TOKENS) // 2
         # A trial that is short beside its start and its checks would save little time, and would miss large batches.
         seconds = max(seconds - self.start_s, 2 * (self.start_s + 3 * costs.prefill_seconds(trial, PROBE_TOKENS)))
@@ -86,7 +93,10 @@ class Lab:
         return Size(long, min(long // 4, _LONGEST_SHORT_TOKENS), max(reply, SMALLEST.reply))
 
     def planned_seconds(self, setup: Setup, size: Size) -> float:
-        """Estimates how long a trial of this size takes, for a setup that has been timed."""
+        """Estimates the seconds of a timed run with these prefill and reply lengths, including the server's start.
+
+        The estimate needs an earlier run of the server flags `setup`.
+        """
         trial, costs = self.latest(setup), self.costs
         prefills = (PROBE_TOKENS, size.short, size.long, size.short, size.short)
         prefill_s = sum(costs.prefill_seconds(trial, tokens) for tokens in prefills)
@@ -96,7 +106,11 @@ class Lab:
         return self.start_s + self.costs.prefill_seconds(trial, self.options.model.context_tokens)
 
     async def time(self, setup: Setup, size: Size, prompts: Prompts, expected_s: float) -> Trial | None:
-        """Runs one trial on a fresh server. Returns None if the setup has been dropped for it."""
+        """Starts a fresh server with the flags `setup`, times a few prefills and replies, and returns the timings.
+
+        They are stored too. Returns None, and rules those flags out, if the server fails, takes too long or changes the
+        answers.
+        """
         began = now()
         async with self._trying(setup, expected_s):
             async with self._launcher(self.options.command_for(setup)) as llama:
@@ -127,7 +141,11 @@ class Lab:
 
     @contextlib.asynccontextmanager
     async def _trying(self, setup: Setup, expected_s: float, when: str = "") -> AsyncIterator[None]:
-        """Drops the setup if its work fails or overruns. The original has no limit, and its failure ends the run."""
+        """Wraps a test of a set of server flags, and rules those flags out if the test fails or takes too long.
+
+        The error is then swallowed. The user's own flags have no time limit, and their failure is raised, which ends
+        the tuning.
+        """
         is_original, limit_s = setup == self.options.original, _PATIENCE * expected_s + _GRACE_S
         try:
             async with asyncio.timeout(None if is_original else limit_s):

@@ -22,17 +22,24 @@ _WRITING_OPTIONS, _WRITING_VARIABLE = ("--log-file", "--log-prompts-dir"), "LLAM
 
 
 class Dropped(Exception):
-    """A setup cannot be used. The message says why."""
+    """The server flags under test cannot be used. The message says why."""
 
 
 class Launcher(Protocol):
     def __call__(self, command: ServerCommand) -> contextlib.AbstractAsyncContextManager[Llama]:
-        """Keeps a server running that is ready for calls. Raises Dropped if it ends."""
+        """Returns a context manager that runs the server command, and yields a client once the server is ready.
+
+        It raises Dropped if the server ends by itself.
+        """
 
 
 @contextlib.asynccontextmanager
 async def launch(command: ServerCommand) -> AsyncIterator[Llama]:
-    """Starts the command with the flags that `usher run` would add, so that it is timed as it will run."""
+    """Starts llama-server on a private port, yields a client for it once it is ready, and kills it afterwards.
+
+    The flags that `usher run` would add are added, so that the server is timed as it will run. Raises Dropped if the
+    server ends or a request to it fails.
+    """
     address, given = PrivateAddress(), command.settings
     added = command.flags_to_add(None) | command.flags_against_tls
     words = [*command.edited(_WRITING_OPTIONS, added).without_address(), *address.words]
@@ -61,7 +68,10 @@ async def launch(command: ServerCommand) -> AsyncIterator[Llama]:
 
 
 def running_server() -> psutil.Process | None:
-    """Finds a llama-server on this machine, whose memory and cores a search would take."""
+    """Returns a llama-server process that is running on this machine, or None.
+
+    Tuning would compete with such a server for memory and cores.
+    """
     for process in psutil.process_iter(["cmdline"]):
         if is_server(process.info["cmdline"] or []):
             return process
@@ -82,7 +92,10 @@ async def _is_ready(llama: Llama) -> bool:
 
 
 def _end(process: "subprocess.Popen[bytes]", group: system.ProcessGroup) -> None:
-    """Waits for a script's server too, since the next one needs its memory."""
+    """Kills a started server command with all its child processes, and waits for them to exit.
+
+    If the command is a script, the real server is one of the children, and the next server needs its memory.
+    """
     children: list[psutil.Process] = []
     with contextlib.suppress(psutil.Error):
         children = psutil.Process(process.pid).children(recursive=True)
@@ -92,7 +105,10 @@ def _end(process: "subprocess.Popen[bytes]", group: system.ProcessGroup) -> None
 
 
 def _cause(log: IO[bytes]) -> str:
-    """Returns the log's first line that names a cause, since the lines after it only say that the server gave up."""
+    """Returns the line of a failed server's log that best says why it failed: the first error, or else the last line.
+
+    The lines after the first error only say that the server gave up.
+    """
     log.seek(0)
     lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     causes = (line for line in lines if " E " in line[:20] or "error" in line.lower() or "ASSERT" in line)

@@ -30,7 +30,10 @@ class Markup:
         return cls(opening, closing, frozenset({closing[0], *(bias["token"] for bias in biases)}))
 
     def find_replies(self, tokens: Sequence[int]) -> Iterator[range]:
-        """Yields where the model speaks in a rendered conversation."""
+        """Yields the range of token positions of each assistant reply in a tokenized conversation.
+
+        Very short replies are left out.
+        """
         parting = common_prefix(pack(self.before_reply), pack(self.after_reply))
         header = "".join(map(chr, self.before_reply[max(0, parting - 1) : parting + 1]))  # it names the role
         text, end = "".join(map(chr, tokens)), 0

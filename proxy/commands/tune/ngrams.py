@@ -32,7 +32,10 @@ def total(counts: Iterable[Drafted]) -> Drafted:
 
 
 def replay(drafter: Ngrams, text: str, replies: Iterable[range]) -> Iterator[Drafted]:
-    """Yields the counts of each reply of a conversation. `text` has one character for each token."""
+    """Simulates n-gram speculation over a conversation, and yields each reply's counts of drafts and drafted tokens.
+
+    The counts tell the drafts that were accepted whole from the others. `text` has one character for each token.
+    """
     ends: dict[str, int] = {}  # where each n-gram last ended
     indexed = drafter.match
     for reply in replies:
@@ -53,7 +56,10 @@ def replay(drafter: Ngrams, text: str, replies: Iterable[range]) -> Iterator[Dra
 
 
 def _draft(drafter: Ngrams, text: str, at: int, ends: dict[str, int]) -> str:
-    """`ngram-simple` copies from the last match. `ngram-mod` looks each drafted token up by the ones before it."""
+    """Returns the tokens that n-gram speculation would propose at position `at` of the text, or "" if too few.
+
+    `ngram-simple` copies what followed the last match. `ngram-mod` looks each drafted token up by the ones before it.
+    """
     last, draft = text[max(0, at - drafter.match) : at], ""
     while len(draft) < drafter.length and (end := ends.get((last + draft)[-drafter.match :])) is not None:
         if drafter.kind == SIMPLE:

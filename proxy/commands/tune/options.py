@@ -26,7 +26,7 @@ class Machine:
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    """What the original command ends up with."""
+    """Facts about the model, and the slots and context that the server gives it under the user's own command."""
 
     slots: int
     context_tokens: int  # of one conversation
@@ -41,7 +41,10 @@ class Options:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The settings, with those first that usually matter most, since the time may not last for all."""
+        """The names of the server settings to tune, in the order in which to try them.
+
+        Those that usually matter most come first, since the time may not last for all.
+        """
         if self.machine.has_gpu:
             return "draft", "ubatch", "placement", "ngrams", "threads", "flash_attention", "batch_threads"
         return "threads", "draft", "ubatch", "ngrams", "batch_threads", "flash_attention"
@@ -50,7 +53,10 @@ class Options:
         return setup.applied_to(self.command, self._context_flags)
 
     def around(self, setup: Setup, name: str, prefill_tokens: int) -> list[Setup]:
-        """Lists the setups that differ from this one in one setting. A trial prefills `prefill_tokens` at once."""
+        """Lists the usable sets of server flags that differ from `setup` only in the setting `name`.
+
+        `prefill_tokens` is the longest prefill of a timed run, and limits the ubatch sizes that are worth trying.
+        """
         values: dict[str, Iterable[object]] = {
             "threads": self._threads(setup.threads),
             "batch_threads": self._threads(setup.batch_threads or setup.threads),
@@ -64,7 +70,12 @@ class Options:
         return [other for other in others if other != setup and self.is_possible(other)]
 
     def is_possible(self, setup: Setup) -> bool:
-        """False for a setup that the build lacks, that a script or a variable overrules, or that would be unsafe."""
+        """Tells whether a set of server flags can be tried with this build, model and command.
+
+        It cannot if the build lacks a flag, or if a script or an environment variable overrules one. Nor can it if the
+        batch is too small for the drafts, if the batch size would corrupt a sliding-window model's cache, or if the
+        server would no longer recognise the kind of its draft model.
+        """
         command = self.command_for(setup)
         added = {word for word in command.words if word.startswith("--")} - set(self.command.words)
         given = command.settings
@@ -77,7 +88,11 @@ class Options:
 
     @property
     def _context_flags(self) -> Flags:
-        """Pins the context, since without `-c` the server shrinks it to make other settings fit."""
+        """The `--ctx-size` flag that keeps the context at the size that the user's own command got.
+
+        It is empty if that command sets the size itself. Without the flag, the server shrinks the context to make other
+        settings fit.
+        """
         given, model = self.command.settings, self.model
         is_shared = given.shares_pool(model.slots) and not given.is_set("--kv-unified-per-slot")
         tokens = model.context_tokens * (1 if is_shared else model.slots)

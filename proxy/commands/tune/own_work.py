@@ -26,7 +26,11 @@ _MAX_TOKENS = 300_000  # of saved text, since each drafter is replayed over all 
 
 
 async def gather(llama: Llama, props: Props, context_tokens: int, folder: Path) -> tuple[Work, Work]:
-    """Returns the work to judge by, and the sample work, whose text is safe to use for any check."""
+    """Returns two workloads for tuning: the one on which server flags are judged, and the built-in sample.
+
+    The first has the user's recorded request sizes and saved conversations, and takes from the sample whichever of the
+    two is too scarce. The sample's text is safe to use for any check.
+    """
     file = Path(props.model_path or "")
     names = {Path(props.model_alias or "").name, file.name, file.stem} - {""}  # a router names a model by its stem
     markup = await Markup.read(llama)
@@ -62,7 +66,10 @@ def _shuffled_replies(conversations: list[Conversation]) -> list[tuple[Conversat
 
 
 def _saved_tokens(folder: Path, model_names: Collection[str]) -> Iterator[Tokens]:
-    """Yields the latest saved conversations, without those that are an earlier state or a branch of another."""
+    """Yields the tokens of the model's conversations that are saved in `folder`, the latest first, up to a total size.
+
+    One that is mostly a prefix of one already yielded, such as an earlier state or a branch, is left out.
+    """
     if not (path := folder / index.FILE_NAME).is_file():
         return
     with contextlib.closing(index.Index.copy_of(path)) as stored:

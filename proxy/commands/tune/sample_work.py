@@ -24,7 +24,10 @@ _SENTENCE = re.compile(r'"""([A-Z].{40,}?\.)')
 
 
 def sample_requests(context_tokens: int) -> list[Request]:
-    """Returns requests at all depths of a context that fills up again and again."""
+    """Returns the token counts of a made-up list of typical agent requests, with prompts of all lengths that fit.
+
+    They stand for a context that fills up again and again.
+    """
     rng, room, requests = random.Random(0), min(context_tokens, _LONGEST_PROMPT_TOKENS), []
     for number in range(_REQUESTS):
         prompt = round(room * rng.uniform(0.15, 0.85))
@@ -54,7 +57,7 @@ async def sample_conversations(llama: Llama, markup: Markup) -> list[Conversatio
 
 
 def _steps(source: str, other: str, thoughts: list[str], rng: random.Random) -> Iterator[tuple[str, str]]:
-    """Yields each tool result or message with its reply, for the work on one file."""
+    """Yields three made-up (prompt, reply) pairs, in which an agent edits a source file, adds code and explains."""
 
     def think() -> str:
         return " ".join(rng.sample(thoughts, _SENTENCES))

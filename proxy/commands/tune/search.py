@@ -45,18 +45,29 @@ class Search:
 
     @property
     def open_settings(self) -> list[str]:
-        """The settings that more time might improve. Only a longer trial can judge a larger ubatch."""
+        """The names of the server settings that a longer tuning run might still improve.
+
+        They are those with untried values, and on a GPU the ubatch size if the timed prefills were too short to judge a
+        larger one.
+        """
         is_limited = (
             self.size.long <= self.best.ubatch < min(LARGEST_UBATCH, self._lab.options.model.context_tokens // 4)
         )
         return sorted(self.untried | ({"ubatch"} if is_limited and self._lab.options.machine.has_gpu else set()))
 
     def ratio(self, setup: Setup) -> float:
-        """Estimates a setup's wait against the original's, from the factors of its settings."""
+        """Estimates the time that requests take under a set of server flags, as a ratio to that under the user's own.
+
+        It multiplies the factors that were measured for each setting's value.
+        """
         return math.prod(factors[getattr(setup, name)] for name, factors in self.factors.items())
 
     async def run(self, ends_at: Callable[[], float], is_allowed: Callable[[Setup], bool] = lambda _: True) -> None:
-        """Goes through the settings until nothing is left to try. Each round allows an option one more trial."""
+        """Searches for faster server flags, one setting at a time, and keeps the fastest set found in `best`.
+
+        It goes through the settings in rounds, until nothing is left to try or the time is up. Each round allows a
+        candidate value one more timed run, up to a limit.
+        """
         self._is_allowed = is_allowed
         for allowed in (*range(1, _MOST_TRIALS), *[_MOST_TRIALS] * _MOST_TRIALS):
             for name in self._lab.options.names:
@@ -64,7 +75,10 @@ class Search:
                     pass  # the options of these lie around the present value, so a new value has new ones
 
     async def _race(self, name: str, allowed: int, ends_at: Callable[[], float]) -> bool:
-        """Times the options that may still win, beside the best so far. Returns whether one has taken its place."""
+        """Times the values of the server setting `name` that may still be faster than the best flags so far.
+
+        A value that is clearly faster becomes part of the best flags. Returns whether that has happened.
+        """
 
         def has_time(trials: int) -> bool:
             return now() + trials * self._expected_s < ends_at()
@@ -104,7 +118,11 @@ class Search:
         return max(self._lab.seconds[self._lab.latest(self.best)], self._trial_s / 2)
 
     async def _fit_size(self, has_time: Callable[[int], bool]) -> None:
-        """Changes the trials' size only where it is far off, since trials of different sizes are not compared."""
+        """Lengthens the prefills and replies with which server flags are timed, if time allows at least doubling them.
+
+        The best flags so far are then timed again. A smaller change is not made, since runs of different lengths are
+        not compared.
+        """
         while has_time(3):
             wanted = self._lab.size_for(self.best, self._trial_s)
             if wanted.long < _RESIZE_FACTOR * self.size.long and wanted.reply < _RESIZE_FACTOR * self.size.reply:
@@ -120,7 +138,10 @@ class Search:
             self.best = self._lab.options.original  # a setup that fails only now and then is no use either
 
     def _leader(self, name: str, options: list[Setup]) -> _Standing | None:
-        """Returns the option with the largest gain, and notes the factors of all."""
+        """Returns the timed candidate for the server setting `name` that most beats the best flags so far, or None.
+
+        It also records each candidate value's effect on the time, as a factor against the user's own value.
+        """
         standings = self._standings([each for each in options if each.changes_from(self.best) == [name]])
         factors, original = self.factors[name], getattr(self._lab.options.original, name)
         for each in standings:
@@ -129,7 +150,11 @@ class Search:
         return max(standings, key=lambda each: each.gain, default=None)
 
     def _standings(self, options: list[Setup]) -> list[_Standing]:
-        """Ranks the options that have been timed at the present size, the worst first."""
+        """Returns each candidate set of server flags with its gain in speed over the best so far, the worst first.
+
+        Each gain comes with its standard error. Only candidates that have been timed at the present prefill and reply
+        lengths are included. It also updates the estimate of the timing noise.
+        """
         costs, groups = self._lab.costs, defaultdict[Setup, list[Trial]](list)
         for trial in self._lab.trials:
             if trial.size == self.size and trial.setup.timed_as not in self._lab.dropped:

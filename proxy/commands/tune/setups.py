@@ -46,11 +46,14 @@ class Placement:
 
     @property
     def is_fitted(self) -> bool:
-        """True if the server places the weights itself, which any flag but `--fit-target` stops."""
+        """True if these flags let the server decide itself which weights go on the GPU.
+
+        Any placement flag other than `--fit-target` or `--fit on` stops that.
+        """
         return all(flag == "--fit-target" or (flag, value) == ("--fit", "on") for flag, value in self.flags)
 
     def needs_no_more_than(self, other: "Placement") -> bool:
-        """True if it is known to put no more on the GPU than the other."""
+        """Tells whether these GPU placement flags are known to put no more on the GPU than the flags `other` do."""
         differing = {flag for flag, _ in self.flags ^ other.flags}
         if differing == {"--fit-target"} and self.is_fitted:
             ours, theirs = (each.number("--fit-target") or DEFAULT_MARGIN_MIB for each in (self, other))
@@ -88,7 +91,10 @@ class Setup:
 
     @property
     def timed_as(self) -> "Setup":
-        """Setups with the same value share their trials, since the length of an n-gram's match changes no cost."""
+        """A copy of these server flags without the n-gram match length and shortest draft, as a key for their timings.
+
+        Sets of flags with the same key share their timed runs, since those two numbers do not change what a step costs.
+        """
         return replace(self, ngrams=self.ngrams and replace(self.ngrams, match=0, shortest=0))
 
     @property
@@ -96,14 +102,20 @@ class Setup:
         return max((each.length for each in (self.draft, self.ngrams) if each), default=0)
 
     def needs_no_more_than(self, other: "Setup") -> bool:
-        """True if it is known to fit wherever the other does. Threads and n-grams take no memory to speak of."""
+        """Tells whether these server flags are known to need no more memory than the flags `other` do.
+
+        Threads and n-gram speculation are ignored, since they take no memory to speak of.
+        """
         is_same_kind = self.draft and other.draft and replace(self.draft, length=other.draft.length) == other.draft
         drafts_less = not self.draft or bool(is_same_kind and other.draft and self.draft.length <= other.draft.length)
         is_alike = self.flash_attention == other.flash_attention and self.placement.needs_no_more_than(other.placement)
         return is_alike and drafts_less and self.ubatch <= other.ubatch
 
     def applied_to(self, command: ServerCommand, context_flags: Flags) -> ServerCommand:
-        """Returns the command with these settings. The flags of a setting that is unchanged stay as they were typed."""
+        """Returns the server command with its flags edited to match these settings, and with `context_flags` added.
+
+        The flags of a setting that is unchanged stay as they were typed.
+        """
         removed: set[str] = set()
         added = dict(context_flags)
         for name in self.changes_from(original := Setup.of(command)):
@@ -113,7 +125,7 @@ class Setup:
         return command.edited(removed - kept, {flag: value for flag, value in added.items() if flag not in kept})
 
     def describe(self, name: str) -> str:
-        """Returns the flags of one setting, or words for a setting that needs none."""
+        """Returns the setting `name` as text: its server flags, or words such as "no drafts" if it needs none."""
         alone = replace(self, **{"draft" if name == "ngrams" else "ngrams": None})  # type: ignore[arg-type]
         is_off = name in ("draft", "ngrams") and getattr(self, name) is None
         flags = {} if is_off else alone._flags_of(name, ServerSettings({"--batch-size": str(self.ubatch)}))
@@ -147,7 +159,11 @@ class Setup:
 
 
 def _speculation(command: ServerCommand) -> tuple[Draft | None, Ngrams | None]:
-    """Parts the kinds of speculation into one whose acceptance can be replayed, and the rest."""
+    """Reads a server command's speculative decoding flags, and returns its draft settings and its n-gram settings.
+
+    Either may be None. The n-gram settings are for the one kind whose accepted tokens can be simulated from a text. All
+    other kinds go into the draft settings, since theirs have to be measured.
+    """
     given = command.settings
     kinds = [kind for kind in dict.fromkeys(command.values("--spec-type")) if kind != "none"]
     length = int(given.number("--spec-draft-n-max", command.default_of("--spec-draft-n-max")) or 0)

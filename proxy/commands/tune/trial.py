@@ -57,7 +57,11 @@ class Trial:
 
 
 async def run_trial(llama: Llama, setup: Setup, size: Size, held: Sequence[int], prompts: Prompts) -> Trial:
-    """Extends what the slot holds. No call goes back, since not every model can."""
+    """Times three prefills and two replies on a running server, and returns the timings.
+
+    With n-gram speculation it also times a reply that copies a passage. Each request only extends the tokens that the
+    slot holds, which are `held` at first, since not every model can go back to an earlier position.
+    """
     tokens = [*held, *prompts.take(size.short)]
     shallow = await _free_turn(llama, tokens, size.reply, setup)
     text = prompts.take(size.long + size.short)
@@ -71,7 +75,10 @@ async def run_trial(llama: Llama, setup: Setup, size: Size, held: Sequence[int],
 
 
 async def fill_context(llama: Llama, context_tokens: int, prompts: Prompts) -> None:
-    """Prefills a whole context and replies at its end, since some buffers grow only with the depth."""
+    """Prefills nearly the whole context and generates a short reply, to test that the server has the memory for it.
+
+    Some of the server's buffers grow only as the context fills.
+    """
     tokens = prompts.take(context_tokens - 2 * _LAST_REPLY_TOKENS)
     await _turn(llama, tokens, _LAST_REPLY_TOKENS)
     await next_tokens(llama, tokens)
@@ -82,7 +89,11 @@ def is_ngram_step(step: Step, setup: Setup) -> bool:
 
 
 async def _free_turn(llama: Llama, tokens: list[int], reply_tokens: int, setup: Setup) -> Turn:
-    """Times a turn. If n-grams have drafted nearly all of its reply, it goes on with words that they cannot draft."""
+    """Times one prefill and an unconstrained reply, and returns the timings.
+
+    If n-gram speculation has drafted nearly all of the reply, it generates a few more tokens that cannot be drafted, so
+    that ordinary generation is timed too.
+    """
     turn = await _turn(llama, tokens, reply_tokens)
     if setup.ngrams and sum(not is_ngram_step(step, setup) for step in turn.steps) < _FEWEST_PLAIN_STEPS:
         only_new = {"presence_penalty": 100, "repeat_last_n": len(tokens)}
@@ -91,7 +102,10 @@ async def _free_turn(llama: Llama, tokens: list[int], reply_tokens: int, setup: 
 
 
 async def _turn(llama: Llama, tokens: list[int], reply_tokens: int, options: Json | None = None) -> Turn:
-    """Prefills and replies with the command's own sampling. The reply is appended to `tokens`."""
+    """Has the server prefill `tokens` and generate a reply, and returns the times of the prefill and the reply's steps.
+
+    The reply uses the server command's own sampling settings, and is appended to `tokens`.
+    """
     body = {
         "prompt": list(tokens),
         "id_slot": 0,
@@ -121,9 +135,10 @@ async def _turn(llama: Llama, tokens: list[int], reply_tokens: int, options: Jso
 
 
 async def _copy(llama: Llama, tokens: list[int], drafter: Ngrams, prompts: Prompts) -> list[Step]:
-    """Makes the model copy a passage, so that one draft is accepted whole and the next is rejected early.
+    """Times n-gram speculation by making the model copy a passage, and returns the timings of the reply's steps.
 
-    A grammar holds the model to the passage. The first copy has a foreign token in it, which the reply may not use.
+    One draft is accepted whole and the next is rejected early: a grammar holds the model to the passage, while the copy
+    in the prompt has a foreign token in it, which the reply may not use.
     """
     lead, whole = drafter.match, drafter.length + 1
     parting = lead + 1 + whole + whole // 4

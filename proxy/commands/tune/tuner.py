@@ -41,7 +41,10 @@ class Result:
 
 @dataclass(slots=True)
 class Tuner:
-    """`result` gives the best so far at any moment, so a run can be cancelled."""
+    """Runs the whole search for faster server flags.
+
+    `result` gives the best so far at any moment, so a run can be cancelled.
+    """
 
     launcher: Launcher
     command: ServerCommand
@@ -61,7 +64,10 @@ class Tuner:
         return self._search is not None
 
     async def run(self, ends_at: float) -> None:
-        """Plans to be done by that time. Raises Dropped if the original command fails."""
+        """Searches for faster server flags, tests that they hold a full context, and confirms the gain on unseen text.
+
+        It plans to be done by the time `ends_at`. Raises Dropped if the user's own command fails.
+        """
         self.say("Starting your command")
         lab = self._lab = await Lab.open(self.launcher, self.command, self.machine, self.folder)
         lab.on_drop, seconds = self._note_drop, ends_at - now()
@@ -102,7 +108,11 @@ class Tuner:
         return Result(words, ratio, interval, changes, self._is_known_to_fit(best), (), *rest)
 
     async def _settle(self, lab: Lab, search: Search, ends_at: float) -> None:
-        """Makes the best setup that holds the full context the winner. It tries the next best while there is time."""
+        """Chooses as the winner the fastest set of server flags that has the memory for a full context.
+
+        A set that is not known to fit is tested by filling the context, and the next fastest is tried while there is
+        time. If none passes, the user's own flags win.
+        """
         timed = lab.latest(search.best)
         for setup in sorted(self._variants(lab, search), key=search.ratio):
             if any(failed.needs_no_more_than(setup) for failed in self._too_large):
@@ -125,7 +135,11 @@ class Tuner:
         search.best = lab.options.original
 
     def _variants(self, lab: Lab, search: Search) -> list[Setup]:
-        """Lists the best setup, and those with other values that have been timed for the settings that take memory."""
+        """Lists the fastest set of server flags, and fallbacks for the case that it runs out of memory.
+
+        A fallback has other values, already timed, for the settings that take memory. It needs no more memory or is
+        known to fit, and is still faster than the user's own flags.
+        """
         best, names = search.best, [name for name in _TAKING_MEMORY if name in search.factors]
         variants = [best]
         for values in itertools.product(*(search.factors[name] for name in names)):
@@ -142,7 +156,11 @@ class Tuner:
         return any(setup.needs_no_more_than(each) for each in self._fitting)
 
     async def _confirm(self, lab: Lab, search: Search, trial_s: float, ends_at: float) -> None:
-        """Times the winner and the original in turns."""
+        """Times the winning server flags and the user's own alternately, on text that the search did not use.
+
+        It stores the pairs of timings, and stops once their ratio is precise, or at the limit of time or pairs. If the
+        winner fails, the user's own flags take its place.
+        """
         winner, original, prompts = search.best, lab.options.original, Prompts(lab.work.half(1))
         sizes = _confirming_sizes(lab, search, trial_s)
         pair_s, expected_s = 0.0, max(lab.seconds.values())
@@ -161,7 +179,10 @@ class Tuner:
                     return
 
     def _confirmed_ratio(self, lab: Lab, search: Search) -> tuple[float, tuple[float, float]]:
-        """Returns the ratio with its interval, from a jackknife over the pairs and over the unseen text."""
+        """Returns the time under the winning server flags as a ratio to that under the user's own, with a 95% interval.
+
+        The interval comes from a jackknife over the pairs of timed runs, and over the text that the search did not use.
+        """
 
         def log_ratio(pairs: Sequence[tuple[Trial, Trial]], work: Work) -> float:
             costs, original = lab.costs_of([*itertools.chain(*pairs)]), lab.options.original
@@ -183,7 +204,10 @@ class Tuner:
 
 
 def _confirming_sizes(lab: Lab, search: Search, trial_s: float) -> dict[Setup, Size]:
-    """Returns the size of the winner's trials and of the original's, which are smaller only if it is far slower."""
+    """Returns the prefill and reply lengths for the final comparison of the best server flags with the user's own.
+
+    Both get the lengths that the search used, unless the user's flags are far slower and need shorter runs.
+    """
     original, is_far_slower = lab.options.original, search.ratio(search.best) < 1 / 3
     return {search.best: search.size, original: lab.size_for(original, trial_s) if is_far_slower else search.size}
 

@@ -41,7 +41,7 @@ class Work:
         return replace(self, requests=self.requests[which::2], replies=self.replies[which::2])
 
     def without_text(self, part: int, parts: int) -> "Work":
-        """Leaves out one of so many equal parts of the text."""
+        """Returns a copy of the workload that lacks one of `parts` equal shares of its replies, the share `part`."""
         return replace(self, replies=[each for index, each in enumerate(self.replies) if index % parts != part])
 
     @cached_property
@@ -50,7 +50,7 @@ class Work:
 
     @cached_property
     def prefill_cells(self) -> float:
-        """The earlier tokens that attention runs over, summed over every prefilled token."""
+        """The attention cost of a workload: the number of earlier tokens, summed over every prefilled token."""
         return sum(each.new_tokens * (each.depth + each.new_tokens / 2) for each in self.requests)
 
     @cached_property
@@ -59,33 +59,42 @@ class Work:
 
     @cached_property
     def reply_depth(self) -> float:
-        """The mean depth of a token of a reply."""
+        """The mean number of tokens in the context before a generated token, over all replies of the workload."""
         cells = sum(r.reply_tokens * (r.depth + r.new_tokens + r.reply_tokens / 2) for r in self.requests)
         return cells / max(1, self.reply_tokens)
 
     def drafted(self, drafter: Ngrams) -> Drafted:
-        """Replays a drafter over the replies. Thoughts that the text lacks count as tokens that it cannot draft."""
+        """Simulates n-gram speculation over a workload's replies, and returns the counts of drafts and drafted tokens.
+
+        The model's thoughts that are missing from the saved text count as tokens that cannot be drafted.
+        """
         counts = ngrams.total(conversation.drafted(drafter)[number] for conversation, number in self.replies)
         missing = round(counts.tokens * (1 / self.text_share - 1))
         return counts._replace(tokens=counts.tokens + missing, undrafted=counts.undrafted + missing)
 
 
 class Prompts:
-    """Hands out text for trials. Each piece leads up to another reply, since a drafter remembers what it has seen."""
+    """Hands out conversation text for the prompts of timed runs.
+
+    Each piece leads up to a different reply, since n-gram speculation remembers the text that it has seen.
+    """
 
     def __init__(self, work: Work) -> None:
         self._replies: Iterator[tuple[Conversation, int]] = itertools.cycle(work.replies)
         self._enders = work.enders
 
     def passage(self, count: int) -> list[int]:
-        """Returns so many tokens that a model can be made to say. A grammar allows none that ends a reply."""
+        """Returns `count` tokens of the workload's text that a grammar can force the model to generate.
+
+        Tokens that end a reply are left out, since a grammar allows none of them.
+        """
         tokens: list[int] = []
         while len(tokens) < count:
             tokens += (token for token in self.take(count) if token not in self._enders)
         return tokens[:count]
 
     def take(self, count: int) -> list[int]:
-        """Returns so many tokens, which end where a reply starts."""
+        """Returns the next `count` tokens of conversation text for a test prompt, ending where a reply starts."""
         tokens: list[int] = []
         while len(tokens) < count:
             conversation, number = next(self._replies)

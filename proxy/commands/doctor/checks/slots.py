@@ -39,9 +39,9 @@ async def idle_slots_cleared(server: ExaminedServer, _: Report) -> Outcome:
 
 
 async def shared_pool(server: ExaminedServer, report: Report) -> Outcome:
-    """Checks whether the slots share one pool of context.
+    """Tests whether the server's slots share one KV cache or each have their own, and returns the outcome to report.
 
-    No route tells the pool's size, so the check looks for cheap signs of sharing before it fills every slot.
+    No route tells the size of the whole cache, so the test looks for cheap signs of sharing before it fills every slot.
     """
     slots, context = server.total_slots, server.context
     measurement = {"slots": slots, "context_per_slot": context}
@@ -70,7 +70,8 @@ async def shared_pool(server: ExaminedServer, report: Report) -> Outcome:
 async def _neighbour_moves_rounding(server: ExaminedServer) -> bool:
     """Tells whether one slot's logits change, repeatably, with the number of tokens that another slot holds.
 
-    In a shared pool a neighbour shifts a prompt's cells, and with them the order in which attention sums.
+    That shows that the slots share one KV cache: the other slot's tokens then shift a prompt's place in the cache, and
+    with it the order in which attention sums, which changes the rounding.
     """
     slot, neighbour = server.two_slots()
     prompt, answers = server.prompt(80), []

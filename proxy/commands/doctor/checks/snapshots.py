@@ -8,9 +8,9 @@ _RESTORED_TOKENS = 256
 
 
 async def saving_obstacle(server: ExaminedServer) -> Refused | None:
-    """Tries to save a slot, and returns the server's refusal, or None if the save works.
+    """Tries to save a slot to a file, and returns the server's refusal, or None if the save works.
 
-    Only a real save tells: a projector or a read-only folder shows no sooner.
+    Only a real save shows whether a multimodal projector or a read-only folder prevents saving.
     """
     await server.overwrite(server.slots[0])
     try:
@@ -61,9 +61,10 @@ async def restore_useless(server: ExaminedServer, report: Report) -> Outcome:
 
 
 async def stale_checkpoints(server: ExaminedServer, report: Report) -> Outcome:
-    """Checks whether a restored slot rolls back to a checkpoint of the prompt that it held before.
+    """Tests whether a slot restored from a file wrongly reuses a checkpoint left by its previous prompt.
 
-    It rewinds a restored slot twice: once clean, and once after another prompt has left a checkpoint in reach.
+    It restores a slot twice, and each time sends a prompt that makes the server go back a few tokens: first with no old
+    checkpoints, and then after another prompt has left one that could be used. Returns the outcome to report.
     """
     slot = server.slots[0]
     saved = await _save_a_prompt(server, report)

@@ -41,7 +41,7 @@ class _Bystander:
             await asyncio.sleep(0.002)
 
     async def watch(self, llama: Llama, prompt: list[int]) -> tuple[float, Prefilled]:
-        """Has the server prefill `prompt` in a slot of its own choice, while this stream is watched.
+        """Has the server prefill `prompt` in any slot, and measures how that stalls another reply that is streaming.
 
         Returns the stream's longest wait for a token, in seconds, and the result of the prefill.
         """
@@ -103,9 +103,10 @@ async def _returns_from_ram(server: ExaminedServer, prompt: list[int], slot: int
 
 
 async def _time_swaps(server: ExaminedServer, bystander: _Bystander, tokens: int, slot: int) -> float:
-    """Returns the seconds that swapping a prompt of this size out, or back in, adds to another stream's gap.
+    """Measures the seconds for which a stream stalls while the server moves a prompt to or from its RAM cache.
 
-    The gap that any small request causes is taken off.
+    The prompt has `tokens` tokens. Returns the stall of the slower direction, less the pause that any small request
+    causes.
     """
     prompt, outward, inward, usual = server.prompt(tokens), [], [], []
     await server.prefill(prompt, slot, cold=True)
