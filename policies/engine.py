@@ -1,4 +1,4 @@
-"""The one door to the policies: events go in, commands come out, and views show the state."""
+"""The only entry point to the policies: events go in, commands come out, and views show the state."""
 
 import itertools
 import math
@@ -27,7 +27,10 @@ _SHUTDOWN = Loss(LossKind.SHUTDOWN, "the proxy is shutting down")
 
 class Engine:
     def __init__(self, limits: Limits, run_id: str) -> None:
-        """Makes an engine. `run_id` must be unique to this run, since names in the snapshot folder are made from it."""
+        """Sets up the proxy's decision engine, which turns events into commands, with no servers or requests yet.
+
+        `run_id` must be unique to this run, since the names of saved slot files are made from it.
+        """
         self._out: list[commands.Command] = []
         self._now = 0.0
         self._ids = itertools.count(1)
@@ -231,7 +234,7 @@ class Engine:
         return list(self._runners.values())
 
     def _choose(self, job: Job, candidates: list[events.Candidate]) -> int:
-        """Returns the upstream for a request: its conversation's previous one, or else that with the least wait."""
+        """Returns the id of the server for a request: its conversation's last one, or else that with the least wait."""
         home = job.conversation.home if job.conversation else None
         if len(candidates) == 1 or any(each.upstream == home for each in candidates):
             return candidates[0].upstream if len(candidates) == 1 or home is None else home

@@ -1,4 +1,4 @@
-"""Compares each request with the server alone, and books the difference to the moves that made it."""
+"""Compares each request's wait with that under no proxy, and credits the difference to the optimisations behind it."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -30,14 +30,20 @@ def note_arrival(job: Job, server: Server) -> None:
 
 
 def begin(job: Job, server: Server) -> None:
-    """Records the request in the baseline, since without the proxy it would have gone to the server at once."""
+    """Enters a chat request in the model of how the server would behave with no proxy, for a later comparison.
+
+    It is entered before it is queued, since without the proxy it would have gone to the server at once.
+    """
     if job.conversation is not None and job.bill.turn is None:
         job.bill.turn = Turn(server.query(job))
         server.baseline.arrive(job.bill.turn)
 
 
 def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, Saved]:
-    """Books a request that has ended. Returns the waiting that it was spared, by where that came from."""
+    """Records the time that each of the proxy's optimisations gained or lost for a request that has ended.
+
+    Returns the tokens and seconds of waiting that the request was spared, compared with no proxy, by their source.
+    """
     job, costs, turn = attempt.job, server.costs, attempt.job.bill.turn
     if turn is None or job.conversation is None or job.prompt is None:
         return {}
@@ -59,7 +65,7 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
     _book(job, {job.conversation.restored_by: -drafts_s}, 0, server, is_sequel=True)
     tokens = {Source.WORK_AHEAD: ahead, _source(job): max(0, gain - ahead)}
     saved = {source: Saved(count, costs.prefill_seconds(count)) for source, count in tokens.items()}
-    # No move could spare the time to render a prompt, so that cost makes no move step back.
+    # Rendering a prompt is no one optimisation's fault, so its cost gets none of them suspended.
     rest_s = -_queued_seconds(job, server) if job.bill.came_alone and not job.bill.delayed_by else 0.0
     job.bill.booked = (*seconds.items(), (job.conversation.restored_by, -drafts_s), (RENDERING, rest_s))
     job.bill.lost = (min(seconds, key=seconds.__getitem__), -gain) if gain < 0 else None
@@ -69,9 +75,10 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
 
 
 def _reused_alone(turn: Turn, attempt: Attempt, answer: Answered, server: Server) -> int:
-    """Returns how many tokens the server alone would have reused.
+    """Returns how many cached prompt tokens the server would have reused for a request if there were no proxy.
 
-    Where the model expects the same with and without the proxy, the count that the server reported is used.
+    Where the proxy's simulation of the cache expects the same reuse either way, the count that the server reported is
+    used.
     """
     start = server.baseline.start_of(turn)
     first = next(entry for entry in attempt.log if entry.is_own_prefill or entry is attempt.forwarded)
@@ -133,7 +140,7 @@ def _lost_draft_seconds(attempt: Attempt, answer: Answered, server: Server) -> f
 
 
 def _queued_seconds(job: Job, server: Server) -> float:
-    """Returns how long the job was queued since the server connected.
+    """Returns the seconds that a request spent in the queue, counted only from when the proxy connected to its server.
 
     Before the connection it waited for the model to load or wake, as it would have without the proxy.
     """
@@ -142,16 +149,17 @@ def _queued_seconds(job: Job, server: Server) -> float:
 
 
 def _book(job: Job, seconds: dict[Move, float], allowance_s: float, server: Server, *, is_sequel: bool = False) -> None:
-    """Books each move's seconds in the ledger, the gains first.
+    """Adds the seconds that each optimisation gained or lost for one request to its running account, the gains first.
 
-    An amount within the allowance does not count towards whether its move steps back.
+    An optimisation that keeps losing is suspended for a while, with a warning in the log. An amount within
+    `allowance_s` does not count towards that.
     """
     label, (used, wasted) = server.info.label, job.bill.ahead_tokens
     for move, amount in sorted(seconds.items(), key=lambda each: -each[1]):
         party = job.bill.delayed_by[1] if job.bill.delayed_by and job.bill.delayed_by[0] is move else job.party
         is_vain = move is Move.BET and not job.bill.has_switched and wasted > max(used, 4 * MIN_GAIN_TOKENS)
         is_traded = move in TRADES and server.has_company(job) and not server.ledger.is_behind(label)
-        # A save in a pause insures against a crash, and waits for longer pauses by itself when it is slow.
+        # A save in a pause is not suspended for a delay: it insures against a crash, and waits longer if it is slow.
         is_premium = move is Move.SAVE and job.bill.delayed_by is not None and not job.awaited
         counts = is_vain or amount > allowance_s or (amount < -allowance_s and not is_traded and not is_premium)
         if not amount and not is_vain:
@@ -171,9 +179,10 @@ def _source(job: Job) -> Source:
 
 
 def _coalesced_seconds(attempt: Attempt, uncached: int, server: Server) -> float:
-    """Returns the time that coalescing spared, on a build that gives each user message a batch of its own.
+    """Returns the seconds that a request saved because the proxy prefilled its many short messages in whole batches.
 
-    Each such batch takes at least the time of one reply token.
+    That helps only on a build that would give each user message a batch of its own. Each such batch takes at least the
+    time of one reply token.
     """
     job, costs = attempt.job, server.costs
     assert job.prompt is not None

@@ -61,7 +61,11 @@ def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) 
 
 
 def open_miss(job: Job, view: JobView, server: Server | None) -> tuple[Miss, Excerpt | None] | None:
-    """Returns the miss that a request was expected to have when it was cancelled, for its next try to show."""
+    """Returns the cache miss expected for a request that ended before its reply began, for its next try to report.
+
+    The miss comes with an excerpt of where the prompt changed, if that is known. The result is None if there is no
+    miss.
+    """
     entries = [entry for attempt in job.attempts for entry in _entries(attempt)]
     circumstances = _circumstances(job, entries, 0, view.prefilled_tokens, view.prefill_seconds, server)
     if circumstances is None or (miss := explain(circumstances)) is None:
@@ -96,7 +100,7 @@ def describe_server(server: Server) -> ServerView:
 
 
 def _tokens(slot: Slot) -> int:
-    """Returns the tokens to show for a slot: those of the request that runs there, or else those that it holds."""
+    """Returns a slot's token count for display: the running request's prompt and reply, or else the cached tokens."""
     attempt = slot.holder
     if not isinstance(attempt, Attempt) or attempt.job.goal is not Goal.SERVE:
         return slot.cache.held_tokens
@@ -116,9 +120,9 @@ def _entries(attempt: Attempt) -> list[Entry]:
 
 
 def _steps(entries: list[Entry]) -> tuple[str, ...]:
-    """Returns the labels of a job's calls, with the middle of a long list cut out.
+    """Returns display labels for the calls that a job made to the server, with the middle of a long list cut out.
 
-    Consecutive calls with the same label, such as those of one scrub or probe, show as one step.
+    Consecutive calls with the same label, such as those that together empty a slot, show as one.
     """
     labels = [label for label, _ in itertools.groupby(entry.step.label for entry in entries)]
     half = _MAX_STEPS // 2
@@ -134,7 +138,10 @@ def _divergence(job: Job) -> int | None:
 def _circumstances(
     job: Job, entries: list[Entry], size: int, prefilled: int, seconds: float, server: Server | None
 ) -> Circumstances | None:
-    """Gathers the facts that explain a miss. Without the answer's counts, it uses the first call that computes."""
+    """Returns the facts needed to explain why a request missed the prompt cache, or None if too little is known.
+
+    If the answer reported no token counts, they come from the first call to the server that computed the prompt.
+    """
     computing = (e for e in entries if isinstance(e.step.call, Forward) or e.is_own_prefill)
     if job.goal is not Goal.SERVE or job.conversation is None or (first := next(computing, None)) is None:
         return None

@@ -28,13 +28,19 @@ _SIBLING_PATIENCE = 20  # a sibling waits up to this many times a prefill's esti
 
 class Dispatcher:
     def __init__(self, server: Server, ids: Iterator[int]) -> None:
-        """Makes the dispatcher of one server. `ids` yields the ids for background jobs."""
+        """Sets up the scheduler that assigns one server's slots to queued requests and to background jobs.
+
+        `ids` yields the ids for background jobs.
+        """
         self._server, self._table, self._ids = server, server.table, ids
         self.wake_at = math.inf  # when a request stops waiting for its own slot, or for its turn
         self.unrendered: list[Job] = []  # requests that could start, once their tokens are known
 
     def dispatch(self) -> None:
-        """Gives a slot to every job that can start now."""
+        """Goes through the queue in order, and gives a server slot to each request that can start now.
+
+        It also starts the background jobs that clear the way, such as saving a slot or cleaning one that holds NaN.
+        """
         server, table = self._server, self._table
         self.wake_at, self.unrendered = math.inf, []
         pool.observe_crowding(server)
@@ -70,10 +76,10 @@ class Dispatcher:
             self.persist(slot, saving)
 
     def calibrate_at_start(self) -> None:
-        """Starts a calibration on a new connection, if one is needed and a slot is empty.
+        """Starts the proxy's short test of the model on a newly connected server, if it is needed and a slot is empty.
 
-        It does not start beside a single warm slot, which the server might clear. A router loads a model for a request,
-        so there `_calibration_before` decides.
+        The test does not start if exactly one slot holds something, since the server might clear that slot. A server in
+        router mode loads a model only for a request, so there `_calibration_before` decides.
         """
         caps, empty = self._server.caps, [slot for slot in self._table.free_slots() if slot.cache.is_empty]
         is_harmless = caps.clears_idle_slots is False or len(empty) != len(self._table.slots) - 1
@@ -81,9 +87,10 @@ class Dispatcher:
             self.begin(self.new_job(Goal.CALIBRATE), empty[0])
 
     def _start_recovery(self) -> bool:
-        """Starts to clean the free slots that hold NaN. Returns True if all other jobs must wait, as in a shared pool.
+        """Starts background jobs that clean the free slots whose cache holds NaN. Returns True if all else must wait.
 
-        In a shared pool the cleaning first waits for all running work, which could write NaN again.
+        That is so where the slots may share one KV cache. There the cleaning first waits for all running work, which
+        could write NaN again.
         """
         table, is_shared = self._table, self._server.caps.may_mix_slots
         ready = [slot for slot in self._server.poisoned if slot.is_free]
@@ -94,7 +101,10 @@ class Dispatcher:
         return is_shared
 
     def _try_to_start(self, job: Job, free: list[Slot]) -> None:
-        """Grants the job a slot, or starts the jobs that must come first, or does nothing if it must wait."""
+        """Gives a queued request a free slot, or first starts the background jobs that it needs, such as saves.
+
+        It does nothing if the request must go on waiting, and only notes the request if its tokens are needed first.
+        """
         server = self._server
         if job.request.client_slot is not None:
             free = [slot for slot in free if slot is self._named_slot(job)]
@@ -118,7 +128,10 @@ class Dispatcher:
             self._grant(job, placement.slot, placement.reason)
 
     def _hazards(self, job: Job, target: Slot | None) -> list[Slot]:
-        """Returns the slots that are unsafe for the job, or will be once `target` has been prefilled beside them."""
+        """Returns the slots whose cached state could give a request a wrong answer if the server placed it there.
+
+        They include those whose sliding window may be overwritten once the slot `target` is prefilled beside them.
+        """
         caps = self._server.caps
         crowds = caps.may_overwrite_window and target is not None
         return [
@@ -129,10 +142,11 @@ class Dispatcher:
         ]
 
     def _calibration_before(self, job: Job, target: Slot | None) -> list[Job]:
-        """Starts or joins a calibration that the request must wait for. Returns a list of that job, or an empty list.
+        """Starts or finds the proxy's short test of the model, if a request must wait for that test.
 
-        A calibration that is still needed runs in a slot that a cold request is about to overwrite anyway, or before
-        any request if the server may keep a whole window.
+        Returns a list with the test's job, or an empty list. A test that is still needed runs in a slot that a request
+        with nothing cached is about to overwrite anyway, or before any request if the server may run a sliding-window
+        model with `--swa-full`.
         """
         server, caps = self._server, self._server.caps
         if not caps.needs_calibration or target is None or job.prompt is None or Goal.CALIBRATE in job.awaited:
@@ -146,9 +160,9 @@ class Dispatcher:
         return running or [self.begin(self.new_job(Goal.CALIBRATE), target)]
 
     def _saves_before(self, job: Job, target: Slot | None) -> list[Job]:
-        """Starts the saves and clears that must precede the request, and returns the jobs to wait for.
+        """Starts saving or clearing the slots that a request would displace, and returns the jobs to wait for.
 
-        If a slot is being saved already, the job that holds it is among them.
+        If a slot is being saved already, the job that holds that slot is among them.
         """
         wanted = room.savings_before(job, target, self._server)
         if any(saving.depth for saving in wanted.values()):
@@ -172,7 +186,10 @@ class Dispatcher:
         return job.conversation is not None and job.conversation in ending
 
     def _waits_for_sibling(self, job: Job) -> bool:
-        """True while another request prefills a prefix that this job needs, and will save it at their fork."""
+        """True if a request should wait for another one that is prefilling a prefix which both prompts share.
+
+        The other request will save that prefix to a file, for this one to restore. The wait has a deadline.
+        """
         server, costs = self._server, self._server.costs
         if job.tokens is None or job.is_unaided or not server.caps.uses_snapshots:
             return False
@@ -230,7 +247,10 @@ class Dispatcher:
         return self.persist(slot, Saving(Depth.FULLY if saves else Depth.NONE, erases=True))
 
     def persist(self, slot: Slot, saving: Saving, cache: SlotCache | None = None) -> Job:
-        """Starts to save or clear a slot. `cache` is an entry of the RAM cache, if that is what is to be saved."""
+        """Starts and returns a background job that saves a slot's state to a file, or clears the slot, or both.
+
+        If `cache` is given, that entry of the server's RAM cache is saved instead, by way of the slot.
+        """
         cache, job = cache or slot.cache, self.new_job(Goal.PERSIST)
         job.saving, job.scope, job.change = saving, cache.scope or Scope(), Change(ChangeKind.EXTENDED)
         job.conversation, job.prompt = cache.conversation, cache.prompt if saving.depth else None
@@ -263,6 +283,6 @@ class Dispatcher:
         )
 
     def _unplaced(self) -> int:
-        """Returns how many slots the server is about to pick for requests that have no slot yet."""
+        """Returns how many slots to keep free for admitted requests whose slot the server itself has yet to pick."""
         unplaced = (each for each in self._server.serving() if each.slot is None and each.verdict is None)
         return sum(max(1, attempt.job.request.width) for attempt in unplaced if not attempt.is_displaced)

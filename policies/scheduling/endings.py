@@ -45,9 +45,9 @@ class Endings:
         self.saved = dict.fromkeys(Source, Saved())
 
     def note_reply(self, attempt: Attempt, server: Server) -> None:
-        """Records a reply: updates its conversation, makes forecasts, and books the request.
+        """After a reply, updates its conversation, predicts the next prompt, and records the time gained or lost.
 
-        This happens at once, since the next request can come before a poll has found this request's slot.
+        This happens at once, since the next request can come before a poll of `/slots` has found this request's slot.
         """
         job, answer = attempt.job, attempt.answer
         job.show(None, server.now)
@@ -133,7 +133,11 @@ class Endings:
 
 
 def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
-    """Settles this request's forecast, learns its client's habits, and adds the forecasts that follow its reply."""
+    """After a reply, updates the predictions of the conversation's next prompt, which are prefilled in idle time.
+
+    It counts how much of the last prediction this request used, learns how the client pauses and sends replies back,
+    and adds new predictions.
+    """
     job, forecasts = attempt.job, server.forecasts
     assert job.conversation is not None
     prefilled = sum(entry.prefilled_tokens for entry in job.entries_here())
@@ -151,7 +155,10 @@ def _forecast(attempt: Attempt, answer: Answered, server: Server) -> None:
 
 
 def _note_summary(job: Job, answer: Answered, server: Server) -> None:
-    """Replaces the forecasts of the conversation that has been summed up, since its old history will not go on."""
+    """After a reply that sums up a conversation for compaction, replaces the predictions of its next prompt.
+
+    The old predictions are dropped, since the old history will not go on. An incomplete summary is ignored.
+    """
     if answer.message is None or not answer.ended_itself:
         return
     server.habits.observe_summary(job.request, answer.message)

@@ -8,9 +8,10 @@ from policies.state.server import Server
 
 
 def wait_for_turn(attempt: Attempt, server: Server) -> Wait | None:
-    """Returns a wait if the attempt's next step must not be sent yet, or else None.
+    """Returns a `Wait` if a job's next call to the server would clash with another slot's work, or else None.
 
-    Every prefill waits for another attempt's exclusive steps, and an exclusive step waits for running prefills.
+    The calls that save or restore a sliding window are exclusive: no other slot may prefill between them. So every
+    prefill waits for another job's exclusive calls, and an exclusive call waits for running prefills.
     """
     step = attempt.plan[0]
     if not server.caps.shares_window_cells or isinstance(step.call, Erase | Save) or _is_halfway(attempt):
@@ -35,7 +36,7 @@ def _is_halfway(attempt: Attempt) -> bool:
 
 
 def _prefills_until(attempt: Attempt, server: Server) -> float:
-    """Returns the estimated time at which the attempt's prefill ends, or 0 if it is not prefilling.
+    """Returns a generous estimate of the time at which a job's running prefill ends, or 0 if it is not prefilling.
 
     It must be estimated, since a reply that is not streamed does not show when it begins.
     """

@@ -45,9 +45,9 @@ class IdleWork:
         return due_at
 
     def persist_for_shutdown(self) -> bool:
-        """Starts the next save of a shutdown, the most valuable first, since time may run out.
+        """During a shutdown, starts saving one more cached conversation to a file.
 
-        Returns False once nothing is left to save or to wait for.
+        The most valuable goes first, since time may run out. Returns False once nothing is left to save or to wait for.
         """
         server, free = self._server, self._table.free_slots()
         if server.info.is_in_router and server.caps.needs_calibration and server.catalog.is_persistent:
@@ -58,7 +58,7 @@ class IdleWork:
         for depth in (Depth.TAIL, Depth.FULLY):
             for slot in free:
                 if slot.cache.window_floor and slot.cache.save_tried is not Depth.FULLY:
-                    return bool(self._dispatcher.vacate(slot))  # after the exit, nobody will guard this state
+                    return bool(self._dispatcher.vacate(slot))  # after the exit, nothing would stop a wrong reuse
                 if self._would_be_lost(slot.cache, depth):
                     return bool(self._dispatcher.persist(slot, Saving(depth)))
         wanted = [cache for cache in server.model.ram if self._would_be_lost(cache, Depth.TAIL)]
@@ -76,9 +76,10 @@ class IdleWork:
         return saves and cache.is_live and is_worth_saving(cache, depth, server)
 
     def _calibrate(self) -> float:
-        """Starts a calibration that was put off, in a slot that is spare or whose state fits the RAM cache.
+        """While the server is idle, starts the proxy's short test of the model, if that test was put off earlier.
 
-        Returns when to ask again.
+        The test needs a slot that no conversation needs, so a conversation may first be moved to the server's RAM
+        cache. Returns the time at which to call this function again.
         """
         server, caps, free = self._server, self._server.caps, self._table.free_slots()
         is_due = caps.defers_proof or (caps.needs_calibration and (caps.has_ram_tier or caps.info.is_in_router))
@@ -101,12 +102,16 @@ class IdleWork:
             job.is_in_pause = not server.is_shutting_down
             self._dispatcher.begin(job, slot)
         elif caps.defers_proof:
-            # No pause has a slot for the proof, so the next cold request waits for it.
+            # No slot is spare for the test in a pause, so the next request with nothing cached waits for it.
             caps.defer_proof(is_deferred=False)
         return math.inf
 
     def _open_forecasts(self, *, are_aside: bool = False) -> list[Forecast]:
-        """Returns the forecasts that may be worked on now: the second prompts if `are_aside`, or else the others."""
+        """Returns the predicted prompts that the proxy may prefill now, while the server is idle.
+
+        With `are_aside` they are the alternative prompts that are built in files, such as a request for a summary.
+        Otherwise they are the expected next prompts.
+        """
         server, caps = self._server, self._server.caps
         is_steered = caps.clears_idle_slots is False and server.now > server.foreign_at + _HALF_FORGOTTEN_S
         is_awake = server.now < server.served_at + caps.sleeps_after_s / 2
@@ -136,9 +141,10 @@ class IdleWork:
         return due_at
 
     def _work_aside(self) -> Next:
-        """In a long pause, starts one stint on a second prompt of the conversation that spoke last.
+        """In a long pause, starts to prefill one more part of an alternative prompt for the latest conversation.
 
-        Returns when to ask again, or what to render first.
+        Such a prompt, say a request for a summary, is built up in a file. Returns the time at which to call this
+        function again, or a prompt that must be rendered into tokens first.
         """
         server, due_at = self._server, math.inf
         self._stint_ended_at = min(self._stint_ended_at, server.now)
@@ -170,9 +176,10 @@ class IdleWork:
         return True
 
     def _start_afresh(self) -> float:
-        """In a long pause, starts to prefill all of a conversation whose drafts have been worse since it was restored.
+        """In a long pause, starts to prefill a conversation anew if restoring it from a file has slowed its replies.
 
-        Returns when to ask again.
+        No file holds the cache of a draft model, so speculative decoding can be worse after a restore. Returns the time
+        at which to call this function again.
         """
         server, due_at = self._server, math.inf
         for forecast in self._open_forecasts():
@@ -189,9 +196,10 @@ class IdleWork:
         return due_at
 
     def _slot_for(self, forecast: Forecast) -> Slot | None:
-        """Returns the slot for a forecast, or None if no slot may be used.
+        """Returns the slot in which to prefill a predicted prompt, or None if no slot may be used.
 
-        It is the conversation's own slot or a spare one, or an empty one if the forecast has no conversation.
+        That is the conversation's own slot or one that nobody needs, or an empty one if the prompt belongs to no
+        conversation.
         """
         server, conversation, free = self._server, forecast.conversation, self._table.free_slots()
         if conversation is None:
@@ -219,7 +227,10 @@ class IdleWork:
         return min(spare, key=lambda s: (s.cache.is_empty == server.caps.may_mix_slots, s.used_at), default=None)
 
     def _job_for(self, forecast: Forecast) -> Job:
-        """Makes the job that would work on a forecast, and notes that this has been tried in the present pause."""
+        """Returns a new background job, not yet started, that would prefill a predicted prompt.
+
+        It also marks the prediction as tried in the present pause between requests.
+        """
         job, forecast.tried_at = self._dispatcher.new_job(Goal.WARM), self._server.served_at
         job.forecast, job.prompt = forecast, forecast.prompt
         # Only a guess that builds on its conversation's last request takes the place of that conversation's state.
@@ -252,5 +263,9 @@ class IdleWork:
 
 
 def _worth(cache: SlotCache, now: float) -> float:
-    """Returns what a state is worth: its size, times the chance that its conversation returns, which falls with age."""
+    """Returns a score for how much a conversation's cached state is worth saving, or 0 if it has no conversation.
+
+    The score grows with the state's size and falls with its idle time, as does the chance that the conversation
+    returns.
+    """
     return cache.held_tokens / (_HALF_FORGOTTEN_S + now - cache.conversation.seen_at) if cache.conversation else 0

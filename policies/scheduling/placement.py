@@ -35,7 +35,7 @@ _SERVERS_CHOICE = Placement(None, Reason.SERVER)
 
 
 def place(job: Job, free: list[Slot], server: Server) -> Placement:
-    """Chooses a slot among `free` for the job, or leaves the choice to the server.
+    """Returns which of the `free` slots a request should run in and why, or that the server should choose.
 
     If the client asked for a slot, `free` holds only that slot.
     """
@@ -60,18 +60,20 @@ def _what_cannot_be_steered(job: Job, free: list[Slot], server: Server) -> Place
 
 
 def _past_the_ram_cache(job: Job, free: list[Slot], server: Server) -> Placement | None:
-    """Places a request that is retried after NaN in an empty slot, if there is one.
+    """Returns an empty slot as the place for a request that is retried after NaN output, or else None.
 
-    A pin to an empty slot loads nothing from the RAM cache, whose NaN would stay in the freed cells.
+    A request that names an empty slot loads nothing from the server's RAM cache, whose NaN would stay in the freed
+    cells of the KV cache.
     """
     empty = next((slot for slot in free if slot.cache.is_empty), None)
     return Placement(empty, Reason.EMPTY) if empty is not None and job.must_recompute else None
 
 
 def _its_own(job: Job, free: list[Slot], server: Server) -> Placement | None:
-    """Places a request in its conversation's own slot.
+    """Returns the slot that already holds a request's conversation as the place for that request, or else None.
 
-    It does not apply if the prompt no longer extends the last turn, since another slot may then serve it better.
+    The result is None if that slot cannot be used, or if the prompt no longer extends the last turn, since another slot
+    may then serve it better. If the server may have cleared the slot, the choice may be left to the server.
     """
     caps, own = server.caps, server.slot_of(job.conversation)
     if own is None or own not in free or not gate.may_pin(job, own, server):
@@ -95,7 +97,10 @@ def _where_the_server_knows_better(job: Job, free: list[Slot], server: Server) -
 
 
 def _best_offer(job: Job, free: list[Slot], server: Server) -> Placement:
-    """Places a request where its wait plus the harm to others is least. A lone request's own wait comes first."""
+    """Returns the placement in a slot where a request's wait plus the time that other conversations lose is least.
+
+    If no other client is at work, the request's own wait comes first. The result may leave the choice to the server.
+    """
     offers = [_offer(job, slot, server) for slot in free if gate.may_pin(job, slot, server)]
     if not offers:
         return _SERVERS_CHOICE
@@ -123,7 +128,11 @@ _RULES: tuple[Callable[[Job, list[Slot], Server], Placement | None], ...] = (
 
 
 def _as_good_as(theirs: _Offer, offers: list[_Offer], job: Job, server: Server) -> list[_Offer]:
-    """Returns the offers that serve a request as well as the server's own choice could, and nearly as well as any."""
+    """Narrows the candidate slots for a request to those that are no worse for it than the server's own choice.
+
+    Each must reuse about as much of the prompt as that choice could, and have nearly the shortest wait of all. The
+    server's own choice is a candidate too.
+    """
     cache, alone = theirs.slot.cache, job.bill.turn and job.bill.turn.start
     most = theirs.reused if cache.is_empty or not cache.is_known else server.most_shared(job, cache)
     offers = [o for o in (*offers, theirs) if o.slot is theirs.slot or o.reused + MIN_GAIN_TOKENS >= most]
@@ -160,7 +169,10 @@ def _offer(job: Job, slot: Slot, server: Server, is_pinned: bool = True) -> _Off
 
 
 def _harm_seconds(job: Job, slot: Slot, start: Start, must_go: bool, server: Server) -> float:
-    """Returns the time needed to get the slot's state back, times the chance that somebody wants that state."""
+    """Returns the seconds that another conversation is expected to lose if a request takes over its slot.
+
+    That is the time needed to get the slot's cached state back, times the chance that somebody wants that state.
+    """
     cache, costs = slot.cache, server.costs
     if cache.is_known and (not cache.is_live or (cache.conversation is job.conversation and not start.swaps)):
         return 0.0
@@ -189,7 +201,10 @@ def _reason(job: Job, offer: _Offer, server: Server) -> Reason:
 
 
 def _may_be_in_unknown_slot(job: Job, free: list[Slot], server: Server) -> bool:
-    """True if a slot from before the proxy's start may hold the prompt, which only the server can know."""
+    """True if a slot whose contents the proxy does not know may hold more of a request's prompt than any known cache.
+
+    Such a slot was filled before the proxy started, for example, so only the server can tell.
+    """
     tokens, cuts = job.tokens, job.cut_points
     if job.prompt is None or tokens is None or cuts is None:
         return True

@@ -39,7 +39,10 @@ def plan(server: Server, stall_timeout_s: float, *, is_urgent: bool) -> float:
 
 
 def absorb(readings: tuple[Reading, ...], server: Server) -> bool:
-    """Applies a poll's readings to the slots and to what is known of the server. Returns False if it has restarted."""
+    """Updates what the proxy knows of a server and its slots from an answer to `/slots`.
+
+    Returns False if the answer shows that the server has restarted.
+    """
     poll, server.poll = server.poll, None
     assert poll is not None
     if (findings := server.table.end_poll(poll, readings)).restarted:

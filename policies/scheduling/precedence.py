@@ -1,4 +1,4 @@
-"""Makes a request for a title or a suggestion give way to the turn that the user waits for."""
+"""Makes a request for a chat title or a suggestion give way to the turn that the user waits for."""
 
 import math
 
@@ -13,7 +13,10 @@ _MAX_RESTARTS = 2
 
 
 def held_until(job: Job, server: Server) -> float:
-    """Returns until when a title should wait for the turn that it belongs to, unless something changes."""
+    """Returns the time until which a side request, as for a chat title, should wait for its client's main request.
+
+    A time in the past means that it need not wait. The wait can end sooner if something changes.
+    """
     if not job.is_minor or server.now >= (limit := job.arrived_at + _PATIENCE_S):
         return -math.inf
     is_last_slot = len(server.table.free_slots()) <= 1
@@ -32,9 +35,9 @@ def held_until(job: Job, server: Server) -> float:
 
 
 def must_give_way(attempt: Attempt, server: Server) -> bool:
-    """True if a running title should be stopped, so that the turn it belongs to gets its slot.
+    """True if a running side request, as for a chat title, should be stopped to free a slot for the user's own turn.
 
-    The title is sent again later, and its client notices nothing.
+    The side request is sent again later, and its client notices nothing.
     """
     job, entry = attempt.job, attempt.forwarded
     if not job.is_minor or entry is None or attempt.ticket is None or attempt.verdict is not None:

@@ -1,4 +1,4 @@
-"""Books how far a call has come: its start, its tokens and its cost."""
+"""Records how far a call to the server has come: its start, its tokens and its cost."""
 
 import math
 
@@ -12,9 +12,10 @@ from policies.views import Activity
 
 
 def note(attempt: Attempt, event: CallProgressed, server: Server, busy_s: float = 0.0) -> bool:
-    """Records a call's progress. Returns True if that may let a job advance that could not before.
+    """Records how many tokens a running call to the server has prefilled and generated so far.
 
-    `busy_s` is how long the server has been working on the call.
+    Returns True if the scheduler should run again, as when the call has just started or given its first token. `busy_s`
+    is how long the server has been working on the call.
     """
     entry, call = attempt.log[-1], attempt.call
     assert call is not None
@@ -45,7 +46,10 @@ def note(attempt: Attempt, event: CallProgressed, server: Server, busy_s: float 
 
 
 def note_computed(attempt: Attempt, result: Prefilled | Answered, server: Server) -> None:
-    """Records the final progress of a call that has ended, which may not have reported any progress before."""
+    """Records the final token counts and timing of a prefill or a reply that the server has finished.
+
+    It may not have reported any progress before.
+    """
     entry = attempt.log[-1]
     if isinstance(result, Prefilled):
         server.costs.observe_prefill(result.prefilled_tokens, result.seconds, had_company=attempt.had_company)

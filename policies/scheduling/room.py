@@ -12,7 +12,10 @@ from policies.views import Role
 
 
 def savings_before(job: Job, target: Slot | None, server: Server) -> dict[Slot, Saving]:
-    """Returns the slots to save or clear, and how, before the request starts in `target` or in the server's choice."""
+    """Returns which slots must be saved to a file or cleared before a request starts, each with how to do that.
+
+    `target` is the slot that the request will take, or None if the server will choose.
+    """
     caps, seat = server.caps, target or server.model.pick(server.query(job), server.table.free_slots())
     if (not caps.can_save and not caps.has_ram_tier) or job.size_tokens >= server.info.context_tokens:
         return {}
@@ -35,9 +38,9 @@ def savings_before(job: Job, target: Slot | None, server: Server) -> dict[Slot, 
 
 
 def slots_in_the_way(server: Server) -> dict[Slot, Saving]:
-    """Returns the idle slots to clear now that a running request has loaded its state, and how to save them.
+    """Returns the idle slots to clear because they slow a running request down, each with how to save it first.
 
-    They were left in place so that the request could load first, and now they slow it down.
+    They were left in place until the request had loaded its own state from the server's RAM cache.
     """
     started = ((attempt.job, attempt.forwarded) for attempt in server.serving() if attempt.ticket is not None)
     loaded = [(job, entry.at) for job, entry in started if entry and entry.start and entry.start.moved_tokens]
@@ -50,9 +53,10 @@ def slots_in_the_way(server: Server) -> dict[Slot, Saving]:
 
 
 def _depth(cache: SlotCache, job: Job, reused: int, server: Server, *, may_swap: bool = True) -> Depth:
-    """Returns how deeply to save a state that is about to be lost: fully, or not at all.
+    """Returns whether a slot's state should be saved to a file before a request displaces it: fully, or not at all.
 
-    It is saved if it may be wanted again, the RAM cache will not keep it, and the request can afford the save.
+    It is saved if it may be wanted again, the server's RAM cache will not keep it, and the request can afford to wait
+    for the save.
     """
     conversation, costs = cache.conversation, server.costs
     if conversation is None or conversation.role is Role.SIDE or cache.ending is Ending.CUT_SHORT:

@@ -47,7 +47,10 @@ class Runner:
         self._dispatcher.calibrate_at_start()
 
     def advance(self) -> None:
-        """Moves every job on as far as it can go now, and sets `wake_at`. Call it after every event for this server."""
+        """Runs one server's scheduler until none of its requests or background jobs can make more progress now.
+
+        It sets `wake_at` to the time when it must run again. Call it after every event for this server.
+        """
         server, waits = self.server, list[Wait]()
         while server.loss is None:
             for attempt in list(self._table.claims):
@@ -79,7 +82,7 @@ class Runner:
         self.wake_at = min([self._watch_for_stall(), *(wait.until for wait in waits)])
 
     def close(self, loss: Loss) -> None:
-        """Takes the server out of use, and ends its jobs.
+        """Takes a server out of use, and ends its requests and background jobs as lost.
 
         A reply that is under way goes on, unless the server is stuck or the proxy is shutting down.
         """
@@ -96,7 +99,10 @@ class Runner:
                 self.end(job, Verdict.LOST, loss)
 
     def end(self, job: Job, verdict: Verdict, loss: Loss | None = None) -> None:
-        """Ends a job at any moment. A save, restore or erase cannot be cancelled, so its slot stays reserved."""
+        """Ends a request or background job with the given outcome, at any stage, and cancels its call to the server.
+
+        A save, restore or erase cannot be cancelled, so its slot stays reserved until that call is over.
+        """
         if job.phase is Phase.DONE:  # a check ends with the reply that it checks
             return
         if (attempt := job.current) is None:
@@ -148,7 +154,10 @@ class Runner:
             self.close(Loss(LossKind.DOWN, "the server's adapters have changed"))
 
     def suspect(self, attempt: Attempt, run: int) -> None:
-        """Queues a job that replays a suspect run of the attempt's stream in another slot, to check it for NaN."""
+        """Queues a background check of whether repetitive output in a streamed reply comes from NaN logits.
+
+        The check replays the reply in another slot. If one is under way already, no second one is queued.
+        """
         if attempt.check is not None:
             attempt.check.run = run
         if attempt.verdict is not None or (attempt.check is not None and attempt.check.phase is not Phase.DONE):
@@ -164,9 +173,9 @@ class Runner:
             self.end(job, Verdict.FAILED)
 
     def _take_in(self, attempt: Attempt) -> None:
-        """Reads the result of an attempt's finished call, and releases the attempt's slot if it has a verdict.
+        """Processes the result of a job's finished call to the server, and frees the job's slot if its try is over.
 
-        This runs before any decision, so that no decision meets a slot that only seems to be taken.
+        This runs before any scheduling decision, so that no decision meets a slot that only seems to be taken.
         """
         if attempt.call is None and not self._table.is_unassigned(attempt):
             if attempt.has_unread_result:
@@ -175,7 +184,10 @@ class Runner:
                 self._release(attempt)
 
     def _move(self, attempt: Attempt) -> Wait | bool:
-        """Takes the attempt one step further. Returns whether anything changed, or else what the attempt waits for."""
+        """Takes a running job one step further: plans its next calls to the server, asks to send one, or stops the job.
+
+        Returns whether anything changed, or else a `Wait` that says what the job waits for.
+        """
         server, job, is_unassigned = self.server, attempt.job, self._table.is_unassigned(attempt)
         if attempt.call is not None:
             is_suspect = attempt.check is not None and attempt.check.phase is not Phase.DONE
@@ -256,7 +268,7 @@ class Runner:
             self.server.log("warning", "step failed", step=entry.step.label.split()[0], status=entry.result.status)
 
     def _conclude(self, attempt: Attempt) -> None:
-        """Acts on the attempt's verdict: its job is tried again, is sent to another server, or ends."""
+        """Acts on the outcome of one try at a job: the job is tried again, is sent to another server, or ends."""
         job, verdict = attempt.job, attempt.verdict
         assert verdict is not None
         if verdict is Verdict.NON_FINITE:
@@ -287,7 +299,10 @@ class Runner:
         self._table.release(attempt)
 
     def _wind_up(self, attempt: Attempt) -> None:
-        """Ends and drops an attempt on a server that is gone, once it has no call. Nothing more is sent or polled."""
+        """Ends and forgets a job that still holds a slot on a server that is gone, once its last call has returned.
+
+        Nothing more is sent to that server, and it is not polled.
+        """
         if attempt.call is not None:
             return
         if attempt.has_unread_result and isinstance(call := attempt.log[-1].step.call, Save):
@@ -326,9 +341,9 @@ class Runner:
         return bool(self._table.claims)
 
     def _count_what_may_fit(self) -> None:
-        """While a request waits for room in the pool, asks for the exact sizes of the waiting and running prompts.
+        """Asks for exact token counts of the waiting and running prompts while a request waits for KV cache room.
 
-        The exact sizes may show that there is room.
+        The slots may share one KV cache, and exact counts in place of upper bounds may show that the request fits.
         """
         server, slot_count = self.server, len(self._table.slots)
         has_slot = server.caps.may_share_pool and len(self._table.claims) < slot_count
@@ -369,9 +384,9 @@ class Runner:
             server.out.append(ServerReady(server.id))
 
     def _watch_for_stall(self) -> float:
-        """Puts the server out of service if it has made no progress for too long. Returns when to look again.
+        """Puts the server out of service if its work has made no progress for too long. Returns when to check again.
 
-        The watch goes on after the server is closed, while replies that were spared still run.
+        The checks go on after the server is taken out of use, while replies that were allowed to finish still run.
         """
         server, timeout_s = self.server, self._endings.limits.stall_timeout_s
         if not server.jobs and not self._table.claims:

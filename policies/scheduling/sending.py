@@ -23,9 +23,9 @@ def call_state(step: Step, attempt: Attempt, server: Server) -> CallState:
 
 
 def open_entry(step: Step, attempt: Attempt, server: Server) -> Entry:
-    """Finalises a step's call, and logs and returns its entry.
+    """Fills in the last details of a call that is about to go to the server, and adds it to its job's list of calls.
 
-    If the call cannot be made, the entry holds a failure.
+    Returns the new entry of that list. If the call cannot be made, the entry holds a failure.
     """
     assert attempt.call is not None
     entry = Entry(step, server.now, server.table.tick, attempt.slot if attempt.call.pins else None, attempt.position)
@@ -72,9 +72,11 @@ def _finalised(call: Call, entry: Entry, attempt: Attempt, server: Server) -> Ca
 
 
 def _forward(call: Forward, entry: Entry, attempt: Attempt, server: Server) -> Forward:
-    """Returns the final form of a forwarded call: whether it gets a pin, and may use the cache or shift it.
+    """Returns the call that forwards a client's request, with its final choices on the slot and the cache.
 
-    If the cached state is unsafe, the request goes uncached as a last resort, where its dialect allows that.
+    They say whether it gets an `id_slot`, may reuse the cache, and may shift cached tokens under `--cache-reuse`. If
+    the cached state could give a wrong answer, the request goes uncached as a last resort, where its API format allows
+    that.
     """
     job, slot = attempt.job, entry.slot
     if slot is None:
@@ -91,7 +93,10 @@ def _forward(call: Forward, entry: Entry, attempt: Attempt, server: Server) -> F
 
 
 def _may_shift(attempt: Attempt, server: Server) -> bool:
-    """True unless `--cache-reuse` would shift another state than at the server alone, and so give another answer."""
+    """True if the server may be allowed to shift cached tokens for a request, as `--cache-reuse` does.
+
+    It is False if the server would shift another cached state than it would with no proxy, and so give another answer.
+    """
     job, turn = attempt.job, attempt.job.bill.turn
     if attempt.slot is None or turn is None or not attempt.cache.is_known:
         return True

@@ -18,7 +18,7 @@ class Forecast:
 
     prompt: Prompt
     scope: Scope
-    party: Party = Party()  # noqa: RUF009  (whose account the bet is booked to)
+    party: Party = Party()  # noqa: RUF009  (the client that is credited with the gain or loss)
     conversation: Conversation | None = None  # the work goes into this conversation's slot; if None, an empty slot
     base: Prompt | None = None  # the request whose state the work overwrites
     aside: str = ""  # names a second prompt of the conversation, which is built in a file; see `planning.aside`
@@ -34,11 +34,17 @@ class Forecast:
 
     @property
     def move(self) -> Move:
-        """Returns the move to which the ledger books this work."""
+        """Returns the kind of optimisation that is credited with the time which prefilling this prompt gains or loses.
+
+        The kind is either prefilling the expected next prompt, or building an alternative prompt in a file.
+        """
         return Move.ASIDE if self.aside or self.parked_from else Move.BET
 
     def used_tokens(self, reused: int) -> int:
-        """Returns how many of the tokens prefilled for this forecast lie within the real request's `reused` tokens."""
+        """Returns how many of the tokens that were prefilled for a predicted prompt the real request has reused.
+
+        `reused` is the length of the cached prefix that the real request reused.
+        """
         return max(0, self.prefilled_tokens - max(0, self.end - reused))
 
 
@@ -48,9 +54,10 @@ class Forecasts:
         self._was_right = LRUCache[Party, bool](_MAX_CLIENTS)
 
     def add(self, forecasts: list[Forecast]) -> None:
-        """Adds forecasts before the pending ones, and keeps only the likeliest for each conversation or second prompt.
+        """Puts new predicted prompts at the front of the list of those to prefill while the server is idle.
 
-        A second forecast would overwrite the first in the same slot.
+        Each conversation keeps only its likeliest next prompt, since another would overwrite it in the same slot. The
+        same goes for each of its alternative prompts, such as a request for a summary.
         """
         likeliest: dict[tuple[Conversation | Forecast, str], Forecast] = {}
         for forecast in (*forecasts, *self.pending):
@@ -61,11 +68,17 @@ class Forecasts:
         return next((each for each in self.pending if each.conversation is conversation and not each.aside), None)
 
     def drop(self, conversation: Conversation) -> None:
-        """Drops a conversation's forecasts, and those without a conversation, which were made at the server's start."""
+        """Drops the prompts that were predicted for a conversation, so that they are no longer prefilled.
+
+        Predictions without a conversation, which were made at the server's start, are dropped too.
+        """
         self.pending = [each for each in self.pending if each.conversation not in (None, conversation)]
 
     def settle(self, conversation: Conversation, reused: int) -> tuple[int, int]:
-        """Drops a conversation's forecasts once its request has come. Returns the prefilled tokens used and wasted."""
+        """Drops a conversation's predicted prompts once its real request has come, and notes if the guess was right.
+
+        Returns how many of the tokens prefilled in advance the request used, and how many were wasted.
+        """
         forecast = self.of(conversation)
         self.drop(conversation)
         if forecast is None or not forecast.prefilled_tokens:
@@ -75,5 +88,5 @@ class Forecasts:
         return used, forecast.prefilled_tokens - used
 
     def is_doubtful(self, forecast: Forecast) -> bool:
-        """True unless the last guess for this forecast's client came true."""
+        """True if a predicted prompt is in doubt, because its client's last prediction was wrong or there was none."""
         return not self._was_right.get(forecast.party)

@@ -39,9 +39,10 @@ class Habits:
         self.summary_requests = LRUCache[Party, Request](_MAX_CONVERSATIONS)  # each client's last request for a summary
 
     def echo(self, request: Request, reply: Json | None = None) -> Echo:
-        """Returns how the client is expected to send this reply back.
+        """Returns how a client is expected to alter a reply when it sends it back in the next request's history.
 
-        Without a reply, it returns the client's habits after a final answer, which a user's message follows.
+        It may drop the thoughts, for example. Without a reply, the result is for a final answer, which a user's message
+        follows.
         """
         calls_tool = reply is not None and "tool_calls" in reply
         if (echo := self._echoes.get((request.party, calls_tool))) is not None:
@@ -51,7 +52,10 @@ class Habits:
         return replace(usual, keeps_thoughts=other.keeps_thoughts, strips_text=other.strips_text)
 
     def pauses(self, conversation: Conversation) -> list[float]:
-        """Returns the sorted lengths of the client's latest pauses of the present kind: for a tool, or for the user."""
+        """Returns the sorted lengths, in seconds, of a client's latest pauses between a reply and the next request.
+
+        Only pauses of the kind that the conversation is in now count: waiting for a tool, or waiting for the user.
+        """
         return sorted(self._pauses.get((conversation.party, conversation.awaits_tool_result), ()))
 
     def observe_pause(self, conversation: Conversation, until: float) -> None:
@@ -60,12 +64,15 @@ class Habits:
             self._pauses.setdefault(key, deque(maxlen=_MAX_PAUSES)).append(until - last.ended_at)
 
     def other_mode(self, request: Request, now: float) -> Request | None:
-        """Returns the client's last request in the mode to which its user is likely to switch, or None."""
+        """Returns the client's last request in the other agent mode that its user may soon switch back to, or None.
+
+        A mode, such as planning or building, is a system prompt with a set of tools.
+        """
         other, until = self._modes.get((request.party, _mode(request)), (None, 0.0))
         return other if now < until else None
 
     def summed_up_by(self, request: Request) -> LastTurn | None:
-        """Returns the last turn of the conversation whose summary this request asks for, if it can be found."""
+        """Given a request for a summary, returns the last turn of the conversation to be summed up, or else None."""
         own = [turn for turn in self._last.values() if turn.request.party == request.party]
         if request.hints.conversation is not None:
             named = (turn for turn in own if turn.request.hints.conversation == request.hints.conversation)
@@ -80,7 +87,10 @@ class Habits:
             last.summaries[:] = *last.summaries[-1:], Summary(text_of(request.messages[-1].get("content")), reply)
 
     def observe(self, conversation: Conversation, request: Request, reply: Json | None, now: float) -> bool:
-        """Learns a client's habits from how a request follows the last turn. Returns True if it switches modes."""
+        """Stores a conversation's latest turn, and learns from it how the client sends earlier replies back.
+
+        Returns True if the client has switched modes, that is, gone on under other tools or another system prompt.
+        """
         last, has_switched = self._last.pop(conversation, None), False
         has_new_mode = last is not None and last.has_new_mode
         if last is not None and _is_other_mode(last.request, request):

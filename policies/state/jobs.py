@@ -65,13 +65,16 @@ class Saving:
 
     @property
     def gives_up(self) -> bool:
-        """True if the slot's state is about to be lost anyway."""
+        """True if the slot that is to be saved is about to lose its cached state anyway.
+
+        The save then need not leave the slot usable.
+        """
         return self.is_awaited or self.depth is Depth.FULLY
 
 
 @dataclass(slots=True)
 class Bill:
-    """What the ledger needs in order to judge a request."""
+    """The facts needed to work out how much time the proxy gained or lost for a request, and by which optimisation."""
 
     turn: Turn | None = None  # the same request at the server alone
     came_alone: bool = False
@@ -129,7 +132,10 @@ class Job:
         self.phase = phase
 
     def show(self, activity: Activity | None, now: float) -> None:
-        """Records what the job spends its time on from now on. None only ends the present span."""
+        """Starts a new span in a job's timeline, for what it does from now on, such as queueing or prefilling.
+
+        The present span ends, unless it has the same activity. With None, no new span starts.
+        """
         if self.spans and self.spans[-1].end is None:
             if self.spans[-1].phase is activity:
                 return
@@ -147,7 +153,7 @@ class Job:
         return sum(attempt.verdict is verdict for attempt in self.attempts)
 
     def entries_here(self) -> Iterator[Entry]:
-        """Yields the log entries of all of the job's attempts on its present server."""
+        """Yields the records of the calls that this job has sent to its present server, over all of its tries."""
         return (entry for attempt in self.attempts if attempt.server == self.server for entry in attempt.log)
 
     def seconds_in(self, *activities: Activity) -> float:
@@ -175,24 +181,27 @@ class Job:
 
     @property
     def goes_on(self) -> bool:
-        """True if the request adds messages to its history, and neither asks again for the last reply nor edits."""
+        """True if the request only appends messages to its conversation, and is neither a repeat nor an edit."""
         return self.extends and self.change.new_messages > 0
 
     @property
     def is_idle_work(self) -> bool:
-        """True if nobody waits for the job, so that it ends as soon as a request comes."""
+        """True for a background job that nobody waits for, which therefore ends as soon as a client's request comes."""
         return self.goal is Goal.WARM or self.is_in_pause or not self.saving.is_awaited
 
     @property
     def is_minor(self) -> bool:
-        """True for a side request with little new text, such as for a title, whose answer nobody is watching for."""
+        """True for a client's side request with little new text, as for a chat title, which no user is waiting for."""
         is_side = self.conversation is not None and self.conversation.role is Role.SIDE
         is_marked = self.request.hints.is_side and self.request.hints.is_known_client
         return self.goal is Goal.SERVE and (is_side or is_marked) and self.change.new_chars < _MINOR_CHARS
 
     @property
     def can_be_held(self) -> bool:
-        """True if the request is surely a title or the like, so that it can wait and its reply can arrive whole."""
+        """True if a known client has marked this small request as a side request, such as one for a chat title.
+
+        Such a request can safely be delayed, and its reply can be held back until it is complete.
+        """
         hints, fingerprint = self.request.hints, self.request.fingerprint
         is_small = fingerprint is not None and fingerprint.chars < _MINOR_CHARS
         return self.is_minor and is_small and hints.is_side and hints.is_known_client
@@ -221,7 +230,10 @@ class Job:
 
     @property
     def has_found_too_little(self) -> bool:
-        """True if the server has reused less of this job's prompt than a file holds, in this slot or an earlier one."""
+        """True if a prefill for this request was stopped because the server reused fewer tokens than a file holds.
+
+        A prefill in any slot that the request has had on its present server counts.
+        """
         return any(entry.failure is Failure.TOO_LITTLE_REUSE for entry in self.entries_here())
 
     @property
@@ -233,9 +245,9 @@ class Job:
 
     @property
     def runs_alone(self) -> bool:
-        """True if the job must run alone in a shared pool.
+        """True if no other request may run beside this one on a server whose slots share one KV cache.
 
-        That is so once it has overflowed the pool twice, or once it or its conversation's last request has given NaN.
+        That is so once it has overflowed that cache twice, or once it or its conversation's last request has given NaN.
         """
         gave_nan = self.conversation is not None and self.conversation.gave_nan
         return gave_nan or self.ended(Verdict.NON_FINITE) > 0 or self.ended(Verdict.OVERFLOW) > 1
@@ -265,7 +277,7 @@ class Attempt(Claim):
     own_slot_was_oldest: bool = False
     had_company: bool = False  # another request ran beside it
     faults_before: int = 0
-    was_guarded: bool = False  # its server was guarded when it was placed
+    was_guarded: bool = False  # when it was placed, its server was one that may reuse wrong cached state
     # The attempts beside it that were not yet judged for NaN when its own reply came under suspicion.
     neighbours: list["Attempt"] = field(default_factory=list)
     # The prompts of neighbours that left before they were judged for NaN.
@@ -273,13 +285,16 @@ class Attempt(Claim):
     check: Job | None = None
 
     def find(self, purpose: Purpose, *, succeeded: bool = False) -> Entry | None:
-        """Returns the latest log entry with this purpose. With `succeeded`, it skips the calls that failed."""
+        """Returns the record of the latest call to the server that this try made for the given purpose, or None.
+
+        With `succeeded`, it skips the calls that failed.
+        """
         found = (entry for entry in reversed(self.log) if entry.step.purpose is purpose)
         return next((entry for entry in found if not (succeeded and entry.failure)), None)
 
     @property
     def reused(self) -> int:
-        """Returns how many of the `position` tokens in its slot the attempt did not have to prefill."""
+        """Returns how many of the prompt tokens in a job's slot came from a cache, and not from its own prefills."""
         return self.position - sum(entry.prefilled_tokens for entry in self.log if entry.is_own_prefill)
 
     @property
@@ -301,7 +316,10 @@ class Attempt(Claim):
 
     @property
     def answer(self) -> Answered | None:
-        """Returns the reply to the forwarded request, even a partial one. None while it runs, or if it was refused."""
+        """Returns the server's reply to the client's request, even a partial one.
+
+        The result is None until the forwarded request has ended, or if the server refused it.
+        """
         result = entry.result if (entry := self.forwarded) else None
         return result.partial if isinstance(result, Failed) else result if isinstance(result, Answered) else None
 

@@ -10,7 +10,10 @@ _HALF_FORGOTTEN_S = 30  # after so long idle, a conversation is taken to be half
 
 
 def most_tokens(attempt: Attempt, server: Server) -> int:
-    """Returns the most tokens that the attempt's slot is expected to hold. It never underestimates a prompt."""
+    """Returns the most tokens that a running job is expected to hold in its slot, with room for any reply.
+
+    It never underestimates a prompt.
+    """
     job, slot = attempt.job, attempt.slot
     if job.goal not in (Goal.SERVE, Goal.CHECK):
         return max(_MIN_REPLY_TOKENS, slot.cache.held_tokens if slot else 0, job.size_tokens * (job.goal is Goal.WARM))
@@ -21,7 +24,7 @@ def most_tokens(attempt: Attempt, server: Server) -> int:
 
 
 def running_tokens(server: Server) -> int:
-    """Returns the tokens that all running work may need in the pool.
+    """Returns how many tokens all running work may need in the KV cache that the server's slots share.
 
     That includes work that nobody waits for: a request whose client has left, or a request sent around the proxy.
     """
@@ -37,9 +40,9 @@ def is_oversized(job: Job, server: Server) -> bool:
 
 
 def must_wait(job: Job, server: Server) -> bool:
-    """True if a request must wait for running work: for room in the pool, or because they may not run together.
+    """True if a request must wait for running work to end, for lack of room in the KV cache that the slots share.
 
-    A request is always let through when nothing else runs.
+    It must also wait if it may not run beside that work. A request is always let through when nothing else runs.
     """
     if is_oversized(job, server):
         return False
@@ -54,9 +57,9 @@ def must_wait(job: Job, server: Server) -> bool:
 
 
 def slots_at_risk(job: Job, target: Slot | None, server: Server) -> list[Slot]:
-    """Returns the idle slots that must be cleared to make room for the job, the cheapest to lose first.
+    """Returns the idle slots to clear so that a job fits into the KV cache that the slots share.
 
-    The server itself would purge them by lowest id.
+    Those that are cheapest to lose are chosen first, whereas the server itself would purge them by lowest id.
     """
     if server.caps.shares_pool is False:
         return []
@@ -85,7 +88,7 @@ def expected_loss_tokens(slot: Slot, now: float) -> float:
 
 
 def may_be_overfull(server: Server) -> bool:
-    """True if the slots may need more tokens than a shared pool has.
+    """True if the slots may share one KV cache, and together may need more tokens than it holds.
 
     The server may then have purged a slot, or refused a restore.
     """
@@ -95,7 +98,11 @@ def may_be_overfull(server: Server) -> bool:
 
 
 def observe_size(slot: Slot, held_tokens: int, server: Server) -> None:
-    """Records that an idle slot holds exactly so many tokens, and learns from that whether the server clears slots."""
+    """Records the number of tokens that the server reports for an idle slot.
+
+    From a slot that kept or lost its tokens, it also learns whether the server clears idle slots, or whether the slots
+    share one KV cache.
+    """
     caps, cache = server.caps, slot.cache
     if held_tokens and cache.is_empty:  # left by a restore that an earlier proxy sent, for example
         server.forget(slot, held_tokens)
@@ -113,10 +120,10 @@ def observe_size(slot: Slot, held_tokens: int, server: Server) -> None:
 
 
 def observe_crowding(server: Server) -> None:
-    """Marks the slots that hold tokens together in the pool as crowded, where they can overwrite each other's window.
+    """Marks slots that hold tokens in a shared KV cache at the same time, so that their state is distrusted later.
 
-    Call it after any change. Idle slots do not crowd others on a server that clears them, since it does so before it
-    computes anything.
+    It acts only where slots can overwrite each other's sliding window. Call it after any change to the slots. Idle
+    slots do not count on a server that clears them, since it does so before it computes anything.
     """
     if not server.caps.may_overwrite_window:
         return
@@ -135,7 +142,10 @@ def _runs_alone(job: Job, server: Server) -> bool:
 
 
 def _may_mislead(a: Job, b: Job, server: Server) -> bool:
-    """True if the server may give one of the two jobs the other's slot, whose state would be wrong for it."""
+    """True if two requests must not run together, since the server might give one of them the other's slot.
+
+    That matters where the other's cached state would give a wrong answer, as with other LoRA scales.
+    """
     is_wrong = server.caps.may_overwrite_window or (server.info.has_adapters and a.scope.lora != b.scope.lora)
     return is_wrong and any(not each.request.can_be_pinned or each.request.width != 1 for each in (a, b))
 

@@ -114,9 +114,10 @@ class Server:
             self.caps.observe_other_adapters()
 
     def replace(self, slot: Slot, cache: SlotCache) -> None:
-        """Gives a slot a new state. If a conversation's job holds the slot, the slot stays that conversation's.
+        """Replaces the proxy's record of what a slot has cached.
 
-        A job that erases the slot is the exception.
+        If a conversation's job is running in the slot, the new record is assigned to that conversation, unless the job
+        erases the slot.
         """
         if isinstance(slot.holder, Attempt) and not slot.holder.job.saving.erases:
             cache.conversation = slot.holder.job.conversation
@@ -136,7 +137,7 @@ class Server:
 
     @property
     def has_pool_to_itself(self) -> bool:
-        """True if the only job that runs has no other slot's cells before or between its own."""
+        """True if exactly one slot is in use, and no other slot's tokens can lie among its own in a shared KV cache."""
         others = self.table.free_slots()
         is_mixed = self.caps.may_mix_slots and not all(slot.cache.is_empty for slot in others)
         return len(others) == self.info.slot_count - 1 and not is_mixed
@@ -145,7 +146,10 @@ class Server:
         return (attempt for attempt in self.table.claims if attempt.job.goal is Goal.SERVE)
 
     def requests(self) -> Iterator[Job]:
-        """Yields the clients' requests here, and those for the upstream's other models, which share its hardware."""
+        """Yields the clients' unfinished requests to this llama-server, for any of its models.
+
+        Requests for its other models count because they share the hardware.
+        """
         return (
             job for job in self._all_jobs.values() if job.goal is Goal.SERVE and self.upstream in (None, job.upstream)
         )
@@ -154,7 +158,10 @@ class Server:
         return any(attempt.job is not job and attempt.job.phase is not Phase.PREPARING for attempt in self.serving())
 
     def has_company(self, job: Job) -> bool:
-        """True if several clients are at work, so that their total wait counts, and not each request's."""
+        """True if other clients are at work beside this request, or were within the last minute.
+
+        The proxy then aims for the least total wait, and not for each request's own.
+        """
         is_crowded = any(other is not job and not other.is_minor for other in self.requests())
         return is_crowded or self.now < self.crowded_at + _COMPANY_LASTS_S
 
@@ -162,7 +169,7 @@ class Server:
         return self.ledger.has_stepped_back(self.info.label, party, move, self.now)
 
     def caches(self) -> list[SlotCache]:
-        """Returns the states in the slots and in the RAM cache."""
+        """Returns the proxy's records of all that the server has cached: in each slot, and in its RAM cache."""
         return [*(slot.cache for slot in self.table.slots), *self.model.ram]
 
     def occupant(self, slot: Slot) -> Conversation | None:
@@ -172,9 +179,9 @@ class Server:
         return next((slot for slot in self.table.slots if conversation and self.occupant(slot) is conversation), None)
 
     def query(self, job: Job) -> Query:
-        """Returns the job's prompt as a `Query`.
+        """Returns a request's prompt in the form that the proxy's simulation of the server's cache takes.
 
-        A prompt that was not rendered is known only by the turn it extends.
+        If the prompt was not rendered into tokens, the tokens of the earlier turn that it extends stand in for it.
         """
         if job.prompt is not None and job.tokens is not None:
             return Query(job.tokens, len(job.tokens), job.prompt.user_starts)
@@ -185,7 +192,10 @@ class Server:
         return Query(last.known_tokens, job.size_tokens, (user_start,) * job.change.adds_user, follows)
 
     def start(self, job: Job, cache: SlotCache) -> Start:
-        """Returns what the job's prompt would start from in a slot with this state. An unsafe state gives no reuse."""
+        """Predicts which cached state a request would start from in a given slot, and how many tokens it would reuse.
+
+        `cache` is what the slot holds. A state that could give a wrong answer gives no reuse.
+        """
         has_other_lora = cache.scope is not None and cache.scope.lora != job.scope.lora
         if not self.may_build_on(cache, job) or has_other_lora:
             return Start(cache, 0, 0)
@@ -193,9 +203,10 @@ class Server:
         return Start(cache, 0, 0) if self.caps.is_guarded and start.source is not cache else start
 
     def most_shared(self, job: Job, cache: SlotCache, *, is_pinned: bool = True) -> int:
-        """Returns the most tokens of the job's prompt that the server could find from a slot with this state.
+        """Returns an upper bound on how many of a request's prompt tokens the server could find cached via one slot.
 
-        It allows for wrong beliefs: an unknown state, or a RAM cache entry that was believed dropped, may match too.
+        `cache` is what the slot holds. The bound allows for the proxy being wrong: an unknown state, or an entry of the
+        server's RAM cache that was believed dropped, may match too.
         """
         query = self.query(job)
         # Until a pin has been seen to skip the RAM cache, a pinned request is taken to look there as any other does.
@@ -205,7 +216,7 @@ class Server:
         return min(query.size, max(*(shared_tokens(each, query) for each in looked_at), *unknown, 0))
 
     def key(self, scope: Scope) -> str:
-        """Returns the string that stands for the model and the scope in a snapshot's record."""
+        """Returns the key under which saved slot files are indexed, made of the model, the API key and LoRA scales."""
         return f"{self.caps.namespace or self.id}/{scope.owner}/{scope.lora}"
 
     def best_snapshot(self, scope: Scope, tokens: "Tokens | None", most: float = math.inf) -> Match | None:
@@ -214,11 +225,11 @@ class Server:
         return self.catalog.best(self.key(scope), tokens, self.caps.memory.restores_in_part, most)
 
     def covered(self, scope: Scope, tokens: "Tokens | None", most: float = math.inf) -> int:
-        """Returns how many of the first `most` tokens the best snapshot holds."""
+        """Returns how many of a prompt's first `most` tokens can be restored from the best saved slot file, or 0."""
         return best.reusable_tokens if (best := self.best_snapshot(scope, tokens, most)) else 0
 
     def is_saved(self, cache: SlotCache) -> bool:
-        """True if a file holds this state's prompt, except for so few tokens that another save would not pay."""
+        """True if a saved file holds a cached state's prompt, apart from too few tokens to be worth another save."""
         # The prompt's own tokens come first, since the slot's tokens may end in filler.
         tokens = cache.prompt.tokens if cache.prompt and cache.prompt.tokens else cache.known_tokens
         saved = self.covered(cache.scope or Scope(), tokens, len(cache.known_tokens))
@@ -228,11 +239,11 @@ class Server:
         return cache.is_known and is_little
 
     def has_worse_drafts(self, cache: SlotCache) -> bool:
-        """True if this state came from a file, and replies after such states have been seen to be slower."""
+        """True if a cached state came from a file, and speculative decoding has proved slower after such restores."""
         return cache.is_restored and drafts.are_worse(self.costs.drafts)
 
     def is_worthless(self, cache: SlotCache) -> bool:
-        """True if no conversation will return to this state, and the server alone would not have it either."""
+        """True if no conversation will return to a cached state, and a server with no proxy would not have kept it."""
         return cache.is_known and not cache.is_live and not self.baseline.has(cache)
 
     def save_pays(self, size_tokens: int, gain_tokens: int, uses: float = 1.0, also_s: float = 0.0) -> bool:
@@ -240,9 +251,10 @@ class Server:
         return is_reusable and self.costs.save_pays(size_tokens, gain_tokens, self.now, uses, also_s)
 
     def swap_pays(self, tokens: int) -> bool:
-        """True if a swap with the RAM cache is not much slower than a file or a prefill of so many tokens.
+        """True if moving so many tokens through the server's RAM cache is not much slower than the alternatives.
 
-        It is always true on a server that cannot erase slots, since there the proxy has no choice.
+        Those are to save and restore a file, or to prefill again. It is always true on a server that cannot erase
+        slots, since there the proxy has no choice.
         """
         costs, other_s = self.costs, self.costs.prefill_seconds(tokens)
         if self.caps.uses_snapshots:
@@ -251,18 +263,27 @@ class Server:
         return not self.caps.can_save or costs.swap.seconds(tokens, self.now) <= other_s + _SLOW_SWAP_S
 
     def fits_ram(self, cache: SlotCache) -> bool:
-        """True if the RAM cache is quick, and takes this state without dropping a conversation that is expected."""
+        """True if a slot's state can be moved to the server's RAM cache quickly and without harm.
+
+        The state must fit, and must not push out a conversation that is expected to return.
+        """
         dropped = self.model.would_drop(cache)
         is_needed = any(each.conversation and each.conversation.is_expected(self.now) for each in dropped)
         return self.caps.has_ram_tier and cache not in dropped and not is_needed and self.swap_pays(cache.held_tokens)
 
     def may_reuse(self, cache: SlotCache, scope: Scope, tokens: Tokens, size: int) -> bool:
-        """True if the state is safe for a call with the first `size` of these tokens."""
+        """True if the first `size` of these tokens can be sent to a slot with no risk of reusing wrong cached state.
+
+        `cache` is what the slot holds. It can be wrong for a prompt through other LoRA scales or a lost sliding window.
+        """
         shared = common_prefix(cache.known_tokens, tokens) if self.caps.is_guarded else 0
         return trust.is_safe(cache, scope, shared, size, self.caps)
 
     def may_answer_from(self, cache: SlotCache, job: Job) -> bool:
-        """True if the state is safe for the client's own request, which the proxy may be unable to render."""
+        """True if a client's request can be forwarded to a slot with no risk of a wrong answer from its cached state.
+
+        It also works for a request whose tokens the proxy does not know.
+        """
         if job.tokens is not None:
             return self.may_reuse(cache, job.scope, job.tokens, len(job.tokens))
         conversation, shared = job.conversation, 0
@@ -272,7 +293,10 @@ class Server:
         return trust.is_safe(cache, job.scope, shared, job.size_tokens, self.caps)
 
     def may_build_on(self, cache: SlotCache, job: Job) -> bool:
-        """True if a slot with this state can safely be brought to the job's prompt, if need be in several calls."""
+        """True if a slot's cached state can be extended to a request's prompt with no risk of a wrong answer.
+
+        The proxy may have to prefill the prompt in several calls for that.
+        """
         if job.tokens is None or not self.caps.distrusts_ram_cache:
             return self.may_answer_from(cache, job)
         shared = max(MIN_GAIN_TOKENS, common_prefix(cache.known_tokens, job.tokens))

@@ -106,7 +106,11 @@ class SlotTable(Generic[C]):
 
     @property
     def awaits_poll(self) -> bool:
-        """True if a poll is needed: an unpinned call waits or is not located yet, or a slot is not known to be idle."""
+        """True if the proxy needs to read `/slots` before it can be sure which slots are in use.
+
+        That is so if a call without `id_slot` waits to be sent or has not been found in a slot yet, or if it is unsure
+        whether a slot has become idle.
+        """
         blocks_an_unpinned_call = any(call.is_unpinned for _, call in self._waiting)
         return (
             bool(self._unpinned) or blocks_an_unpinned_call or any(slot.unsure_from is not None for slot in self.slots)
@@ -140,10 +144,10 @@ class SlotTable(Generic[C]):
         self._waiting.append((claim, call))
 
     def admit_calls(self) -> list[C]:
-        """Marks the waiting calls that may go now as sent, and returns their claims.
+        """Marks the waiting calls to the server that may go out now as sent, and returns their senders' slot claims.
 
-        Calls go in the order of asking, so that neither pinned nor unpinned calls starve. A displaced claim is returned
-        too, but its call is not marked as sent.
+        Calls go in the order of asking, so that neither those with `id_slot` nor those without it starve. A claim that
+        has lost its slot is returned too, but its call is not marked as sent.
         """
         admitted = []
         while self._waiting:
@@ -169,9 +173,10 @@ class SlotTable(Generic[C]):
             claim.slot.has_run = True
 
     def call_ended(self, claim: C, now: float, *, clean: bool) -> None:
-        """Records the end of a claim's call.
+        """Records that a call to the server has ended, or removes it from the waiting calls if it was never sent.
 
-        `clean` means that the server said it is done, and is not still working.
+        `clean` means that the server said it is done. Otherwise the slot may still be working, so it does not count as
+        idle until a poll of `/slots` shows that.
         """
         call, claim.call = claim.call, None
         assert call is not None
@@ -213,9 +218,10 @@ class SlotTable(Generic[C]):
         return findings
 
     def _locate(self, poll: PendingPoll[C], readings: Sequence[Reading], findings: Findings[C]) -> set[Slot]:
-        """Gives the unpinned calls the slots in which a poll shows that they landed, and returns those slots.
+        """Works out from a poll of `/slots` which slots the server chose for the calls sent without `id_slot`.
 
-        Task ids only grow, and nothing is pinned meanwhile, so the newest tasks are the unpinned calls.
+        It assigns those slots to the calls and returns them, or an empty set if the poll cannot tell yet. Task ids only
+        grow, and no call with `id_slot` is sent meanwhile, so the newest tasks are these calls.
         """
         if not poll.unpinned or poll.unpinned != tuple(self._unpinned.items()):
             return set()

@@ -46,12 +46,15 @@ class Step:
 
     @property
     def is_experiment(self) -> bool:
-        """True if the step may reuse any state, even an unsafe one, since what it leaves is never reused."""
+        """True if this call to the server only tests or clears a cache, so that what it computes is never reused.
+
+        It may therefore start from any cached state, even one that would give a wrong answer.
+        """
         return self.purpose in (Purpose.SWAP, Purpose.SCRUB, Purpose.FLUSH, Purpose.PROBE)
 
     @property
     def label(self) -> str:
-        """Returns the step's name as the log and the status page show it."""
+        """Returns a short name for this call to the server, such as "prefill 512", for the log and the status page."""
         name = _LABELS.get(self.purpose, self.purpose.name.lower())
         if isinstance(self.call, Prefill) and self.purpose is not Purpose.AHEAD and not self.is_experiment:
             return f"prefill {self.call.end}"
@@ -87,10 +90,10 @@ class Entry:
 
     @property
     def is_refused_aid(self) -> bool:
-        """True if the server has refused to prefill or to erase."""
+        """True if this call was a prefill or a slot erase of the proxy's own, and the server refused it."""
         return self.failure is Failure.REFUSED and isinstance(self.step.call, Prefill | Erase)
 
     @property
     def is_own_prefill(self) -> bool:
-        """True if this call of the proxy computes a part of the client's prompt."""
+        """True if this call is a prefill that the proxy itself sent, to compute a part of a waiting client's prompt."""
         return isinstance(self.step.call, Prefill) and self.step.call.is_for_client
