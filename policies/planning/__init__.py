@@ -1,1 +1,1 @@
-"""What a job does next: one list of rules for each goal. `learning` takes in each result."""
+"""The rules that choose the next step of a request or a background task. `learning` takes in each step's result."""

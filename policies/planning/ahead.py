@@ -1,4 +1,4 @@
-"""Working ahead: bringing a slot to a forecast's prompt, while nobody waits."""
+"""Working ahead: prefilling a predicted next prompt in a slot, while nobody waits."""
 
 import math
 
@@ -22,7 +22,10 @@ _MIN_CHUNK_TOKENS = 32
 
 
 def delay_seconds(forecast: Forecast, cache: SlotCache, server: Server) -> float:
-    """Returns how long a pause must be before work on a rendered forecast starts; infinite if no work is needed."""
+    """Returns how many seconds the server must be idle before the proxy prefills a predicted next prompt.
+
+    The delay is infinite if the prompt has not been tokenized yet, or if no prefill is needed.
+    """
     is_unread = forecast.prompt.tokens is None or (forecast.base is not None and forecast.base.tokens is None)
     if is_unread or _is_ready(forecast, cache, server):
         return math.inf
@@ -31,16 +34,17 @@ def delay_seconds(forecast: Forecast, cache: SlotCache, server: Server) -> float
 
 
 def afresh_delay(cache: SlotCache, server: Server) -> float:
-    """Returns how long a pause must be before a restored state with worse drafts is prefilled again.
+    """Returns how many seconds the server must be idle before a cache that came from a file is computed anew.
 
-    The delay is infinite for any other state, and until a file holds this state.
+    That is done only where speculative decoding has proved slower after a restore. The delay is infinite for any other
+    cache, and until a file holds this one.
     """
     is_due = server.has_worse_drafts(cache) and server.is_saved(cache)
     return long_pause(cache, server) if is_due else math.inf
 
 
 def _is_right(forecast: Forecast, cache: SlotCache) -> bool:
-    """True if the slot holds the reply exactly as the client will send it back."""
+    """True if a slot already caches the last reply exactly as the client is expected to send it back."""
     base, guess = forecast.base, forecast.prompt
     assert guess.tokens is not None and guess.cut_points is not None
     if base is None or base.tokens is None or cache.prompt is not base or cache.ending is not Ending.REPLY:
@@ -50,7 +54,7 @@ def _is_right(forecast: Forecast, cache: SlotCache) -> bool:
 
 
 def _is_ready(forecast: Forecast, cache: SlotCache, server: Server) -> bool:
-    """True if the slot is known to hold all that is worth prefilling of the forecast."""
+    """True if a slot is known to cache all that is worth prefilling of a predicted next prompt."""
     tokens = forecast.prompt.tokens
     assert tokens is not None
     shared = min(common_prefix(cache.known_tokens, tokens), cache.held_tokens)
@@ -58,7 +62,10 @@ def _is_ready(forecast: Forecast, cache: SlotCache, server: Server) -> bool:
 
 
 def must_hang_up(attempt: Attempt, server: Server) -> bool:
-    """True if work in a pause should be cancelled: a request waits, and more than the last batches are left."""
+    """True if a running background prefill should be cancelled, because a client's request is waiting.
+
+    A prefill that has only its last batches left is allowed to finish.
+    """
     last = attempt.last
     if last is None or attempt.ticket is None or attempt.verdict or not isinstance(last.step.call, Prefill):
         return False
@@ -69,9 +76,10 @@ def must_hang_up(attempt: Attempt, server: Server) -> bool:
 
 
 def _start_afresh(attempt: Attempt, server: Server) -> Decision | None:
-    """Erases a restored state and prefills the prompt anew, for a forecast that `starts_afresh`.
+    """Returns the next step in erasing a cache that came from a file and prefilling its prompt from the start.
 
-    It skips the rules that load a state, since the RAM cache may hold the same restored state.
+    Returns None unless the predicted prompt is marked `starts_afresh`, and `DONE` at the end. The later rules, which
+    load a cache, are thus skipped, since the server's RAM cache may hold the same restored state.
     """
     if attempt.job.forecast is None or not attempt.job.forecast.starts_afresh:
         return None
@@ -81,17 +89,19 @@ def _start_afresh(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _restore_unless_drafts_suffer(attempt: Attempt, server: Server) -> Decision | None:
-    """Restores a file, unless restores are known to make drafts worse.
+    """Returns the steps that load a cache file for a predicted next prompt, or None if no file should be loaded.
 
-    In that case a prefill is better, since nobody waits. A request that cuts the prefill short can still get the file.
+    No file is loaded where restores are known to slow down speculative decoding. A prefill is better then, since nobody
+    is waiting. A request that interrupts the prefill can still get the file.
     """
     return None if drafts.are_worse(server.costs.drafts) else tiers.restore(attempt, server)
 
 
 def _prefill_a_chunk(attempt: Attempt, server: Server) -> Decision | None:
-    """Prefills one short chunk of the forecast, so that a request that comes does not wait long.
+    """Returns the step that prefills the next short chunk of a predicted prompt, or None if no chunk is due.
 
-    Where each chunk adds a checkpoint, it does so only if a whole batch is slow.
+    Chunks are short so that a request that arrives does not wait long. Where each chunk would add a checkpoint (a point
+    to which the server can roll back), chunks are used only if a whole batch is slow.
     """
     costs = server.costs
     if server.caps.memory.has_checkpoints and costs.prefill_seconds(BATCH_TOKENS) < _SLOW_BATCH_S:
@@ -125,10 +135,10 @@ def _prefill(most: int, attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _end(forecast: Forecast, server: Server) -> int:
-    """Returns the token position at which work on a forecast ends.
+    """Returns the token position up to which a predicted next prompt is prefilled while the server is idle.
 
-    Where the server makes checkpoints at user messages, the next message's header is left to the real request, so that
-    the message gets its checkpoint.
+    Where the server makes rollback checkpoints at user messages, the next message's header is left to the real request,
+    so that the message gets its checkpoint.
     """
     cuts = forecast.prompt.cut_points
     assert cuts is not None

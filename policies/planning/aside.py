@@ -21,15 +21,15 @@ from policies.state.slots import Slot
 from policies.state.steps import Purpose, Step
 
 _LEAST_PAUSE_S, _ALONE_S = 1.0, 900
-_QUIET_STINTS = 2  # a stint waits for a pause this many times as long as it takes to move its states
+_QUIET_STINTS = 2  # a round of work waits for a pause this many times as long as its swaps, save and restore
 _JITTER = 0.1  # pauses with one cause, such as a test run, differ by about this share
 
 
 def slot_for(forecast: Forecast, server: Server) -> Slot | None:
-    """Returns a slot in which to build a second prompt, or None if there is none or the work is not allowed now.
+    """Returns a slot in which to prefill a conversation's alternative prompt, such as its request for a summary.
 
-    It is a slot that nobody needs, or else the conversation's own, if work ahead is sure to bring the conversation
-    back.
+    The slot is one that nobody needs, or else the conversation's own, if the conversation's cache is sure to be brought
+    back afterwards. Returns None if there is no such slot, or if this work is not allowed now.
     """
     caps, own, back = server.caps, server.slot_of(forecast.conversation), server.forecasts.of(forecast.conversation)
     if not caps.uses_snapshots or caps.is_guarded or caps.shares_window_cells or own is None or not own.is_free:
@@ -42,9 +42,10 @@ def slot_for(forecast: Forecast, server: Server) -> Slot | None:
 
 
 def next_stint(conversation: Conversation, cache: SlotCache, idle_since: float, server: Server) -> tuple[float, float]:
-    """Returns when a stint may begin in the slot with this state, and for how many seconds it may prefill.
+    """Returns when the next round of idle-time prefill into a cache file may begin, and how many seconds it may take.
 
-    The stint must fit between the ends of this client's earlier pauses, and is never longer than the pause so far.
+    The round is timed so that the client is unlikely to return during it, going by the lengths of the client's earlier
+    pauses. It is never longer than the present pause has been so far.
     """
     costs, size = server.costs, conversation.prompt_tokens
     moving_s = 2 * (costs.swap_seconds(size * cache.is_live, server.now) + costs.save.seconds(size, server.now))
@@ -58,7 +59,10 @@ def next_stint(conversation: Conversation, cache: SlotCache, idle_since: float, 
 
 
 def stint_end(job: Job, cache: SlotCache, seconds: float, server: Server) -> int | None:
-    """Returns the token position at which a stint of so many seconds ends and is saved; None if it would not pay."""
+    """Returns the token position at which a background prefill of so many seconds should stop and be saved to a file.
+
+    Returns None if the file would not save enough time, or if there is too little room for it.
+    """
     assert job.tokens is not None and job.cut_points is not None
     costs, end = server.costs, job.cut_points.last_message
     saved = last.reusable_tokens if (last := _last_file(job, server)) else 0
@@ -72,9 +76,9 @@ def stint_end(job: Job, cache: SlotCache, seconds: float, server: Server) -> int
 
 
 def build(attempt: Attempt, server: Server) -> Procedure:
-    """Carries out one stint: restores the last file, prefills further, and saves.
+    """Yields the steps that extend the cache file of a prompt that may come later: restore, prefill further, and save.
 
-    It leaves the slot empty, since the server would otherwise copy the work to its RAM cache.
+    The steps leave the slot empty, since the server would otherwise copy the work to its RAM cache.
     """
     while wait := wait_for_poll(attempt, server):
         yield wait
@@ -85,7 +89,10 @@ def build(attempt: Attempt, server: Server) -> Procedure:
 
 
 def _last_file(job: Job, server: Server) -> Match | None:
-    """Returns the longest file that is wholly a prefix of the prompt. After any other, the server would first swap."""
+    """Returns the longest cache file whose tokens are all a prefix of the prompt that is being built, or None.
+
+    After a restore of any other file, the server would first swap the slot with its RAM cache.
+    """
     assert job.tokens is not None
     return server.catalog.best(server.key(job.scope), job.tokens, in_part=False)
 

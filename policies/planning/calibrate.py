@@ -48,11 +48,11 @@ def calibrate(attempt: Attempt, server: Server) -> Procedure:
 
 
 def can_wait_for_a_pause(job: Job, server: Server) -> bool:
-    """True if the calibration can be put off until after this request, for which a router has just loaded the model.
+    """True if the proxy's short test of a model that a router has just loaded can wait until after this request.
 
-    The request must have nothing to gain from stored snapshots, and a later calibration needs another slot or the RAM
-    cache. A long prompt does not put it off: a prompt that may be too long for the RAM cache is also so long that the
-    calibration adds next to nothing to its wait.
+    The request must have nothing to gain from stored cache files, and a later test needs another slot or the server's
+    RAM cache. A long prompt does not put the test off: a prompt that may be too long for the RAM cache is also so long
+    that the test adds next to nothing to its wait.
     """
     caps, tokens = server.caps, job.tokens or pack()
     if not server.info.is_in_router or server.served_at > server.connected_at or caps.may_keep_whole_window:
@@ -64,16 +64,19 @@ def can_wait_for_a_pause(job: Job, server: Server) -> bool:
 
 
 def is_same_model(a: Logprobs, b: Logprobs) -> bool:
-    """True if two models give about the same likeliest next tokens. These show changes that an identity does not."""
+    """True if two models' answers to one test prompt list about the same top tokens and log-probabilities.
+
+    This shows changes to a model that its metadata does not.
+    """
     common = a.keys() & b.keys()
     return len(common) >= max(1, len(a) - 1) and all(abs(a[token] - b[token]) <= _TOLERANCE for token in common)
 
 
 def _probe(attempt: Attempt, server: Server) -> Generator[Decision, None, StoredModel | None]:
-    """Probes how the model rolls back and how its files grow. Returns the model's record, or None on a failure.
+    """Yields test prompts and saves that show how far the model can roll its cache back, and how its cache files grow.
 
-    It sends a prompt, a second that extends it, and a third that parts from the second just before its end, and saves
-    the slot along the way.
+    It sends a prompt, a second that extends it, and a third that differs from the second just before its end, and saves
+    the slot along the way. Returns a record that identifies the model, or None if a step fails.
     """
     caps, text, save = server.caps, server.info.probe_tokens, scratch_file(server)
     fork = text[:_FORK] + pack([text[_FORK] + 1])
@@ -108,7 +111,10 @@ def _probe(attempt: Attempt, server: Server) -> Generator[Decision, None, Stored
 
 
 def _identify(own: StoredModel, attempt: Attempt, server: Server) -> Procedure:
-    """Finds the stored model that matches the server's and adopts its snapshots, or else stores a new model."""
+    """Yields the steps that find which model of an earlier run the server has loaded, and adopts its cache files.
+
+    If no stored model matches, the server's model is recorded as a new one.
+    """
     caps, job = server.caps, attempt.job
     # No request may interrupt this and meet a state that is not proved yet.
     was_in_pause, job.is_in_pause = job.is_in_pause, False
@@ -128,7 +134,10 @@ def _identify(own: StoredModel, attempt: Attempt, server: Server) -> Procedure:
 
 
 def _keep_the_reference(attempt: Attempt, server: Server) -> None:
-    """Leaves a reference that has just been proved in its slot, if work ahead would otherwise restore it again."""
+    """Records that a slot holds the cache file that was just restored to verify the model, so that it is not erased.
+
+    This is done only if the proxy would otherwise restore the same file again, as its first preload after a start.
+    """
     snapshot, call = (
         references.reference_of(server.catalog.in_namespace(server.caps.namespace)),
         attempt.log[-1].step.call,
@@ -143,7 +152,10 @@ def _keep_the_reference(attempt: Attempt, server: Server) -> None:
 
 
 def _try_the_ram_cache(attempt: Attempt, server: Server) -> Procedure:
-    """Learns if pinned requests use the RAM cache: pushes a short prompt out of the slot, and sees if it comes back."""
+    """Yields test prompts that show whether a request sent with `id_slot` can load from the server's RAM cache.
+
+    The test pushes a short prompt out of the slot, sends it again, and records whether it was still cached.
+    """
     caps = server.caps
     if caps.has_ram_cache is False:
         caps.observe_ram_cache(is_used_by_pins=False)
@@ -160,7 +172,10 @@ def _try_the_ram_cache(attempt: Attempt, server: Server) -> Procedure:
 
 
 def _try_another_slot(attempt: Attempt, server: Server) -> Procedure:
-    """Learns if the server clears idle slots, by seeing whether a call in another slot clears this one."""
+    """Yields a test that shows whether the server clears idle slots, and records the outcome.
+
+    The test puts a token into one slot, sends a prompt to another, and sees whether the token is still there.
+    """
     caps, other = server.caps, next((slot for slot in server.table.free_slots() if slot.cache.is_empty), None)
     if (
         caps.clears_idle_slots is None
@@ -200,7 +215,10 @@ def _memory(reused_by_fork: int, server: Server) -> memory.Memory:
 
 
 def _candidates(own: StoredModel, server: Server) -> list[StoredModel]:
-    """Returns the stored models that may be the server's model, those with the most bytes of snapshots first."""
+    """Returns the models recorded in earlier runs that may be the one now loaded, going by metadata and a test answer.
+
+    Those with the most bytes of cache files come first.
+    """
     found = [
         model
         for model in server.catalog.models.values()
@@ -212,9 +230,10 @@ def _candidates(own: StoredModel, server: Server) -> list[StoredModel]:
 
 
 def _still_holds(model: StoredModel, attempt: Attempt, server: Server) -> Generator[Decision, None, bool]:
-    """True if a stored model's snapshots are right for this server, going by the token after their restored reference.
+    """Yields the steps that test a model's stored cache files on this server, and returns True if they are valid.
 
-    It drops the snapshots that the reference is too short to vouch for.
+    The test restores one file, and compares the next token's log-probabilities with those noted earlier. Files that are
+    too long for this one to vouch for are dropped.
     """
     stored = server.catalog.in_namespace(model.namespace)
     if not stored or server.caps.why_no_restores:

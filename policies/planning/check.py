@@ -13,7 +13,7 @@ _MAX_DOUBTS = 4
 
 
 def is_exposed(attempt: Attempt, server: Server) -> bool:
-    """True if another request's NaN could reach this attempt, even halfway through its reply."""
+    """True if NaN from another request could spread to this one through a shared KV cache, even in mid-reply."""
     return server.caps.may_mix_slots and (attempt.had_company or server.faults > 0)
 
 
@@ -22,23 +22,26 @@ def ran_beside_fault(attempt: Attempt, server: Server) -> bool:
 
 
 def is_suspicious(attempt: Attempt, server: Server) -> bool:
-    """True if the attempt's reply, which has ended, looks like the result of NaN."""
+    """True if a request's finished reply looks like the result of NaN logits, as when it ends in one repeated token."""
     if (answer := attempt.answer) is None or not attempt.job.request.generates:
         return False
     return answer.ends_in_run or (answer.may_end_in_nan and not answer.ended_itself and is_exposed(attempt, server))
 
 
 def note_neighbours(attempt: Attempt, server: Server) -> None:
-    """Records the requests beside this attempt that have not been judged for NaN yet.
+    """Records on a request which other requests share its KV cache and have not been checked for NaN yet.
 
-    A replay cannot show NaN that came from a neighbour. Only that neighbour's own reply can.
+    Recomputing a suspect reply cannot show NaN that spread from another request. Only that request's own reply can.
     """
     others = (other for other in server.serving() if other is not attempt and (other.forwarded or other.has_prefilled))
     attempt.neighbours = [other for other in others if server.caps.may_mix_slots and not _is_judged(other)]
 
 
 def leave_doubt(attempt: Attempt, server: Server) -> None:
-    """Hands the prompt of a request that ends without having shown finite logits to its neighbours, to check later."""
+    """Gives an ending request's prompt to the requests that share its KV cache, unless it has shown itself free of NaN.
+
+    If one of their replies later looks like NaN, that prompt is tested as a possible source.
+    """
     entry, prompt = attempt.forwarded, attempt.job.prompt
     has_computed = attempt.has_prefilled or (entry is not None and entry.failure is not Failure.REFUSED)
     is_sound = (entry is not None and entry.was_varied) or attempt.passed_check
@@ -57,9 +60,10 @@ def _pass_on_a_failure(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _accept_a_plain_reply(attempt: Attempt, server: Server) -> Decision | None:
-    """Ends the job if its reply does not look like NaN.
+    """Returns the decision to finish a request whose reply does not look like NaN, or None for a suspect reply.
 
-    If the client has none of the reply yet, it first waits briefly for a poll, so that a header can name the slot.
+    If the client has none of the reply yet and its slot is not known, it first asks to wait briefly for a reading of
+    `/slots`, so that a response header can name the slot.
     """
     if is_suspicious(attempt, server):
         return None
@@ -74,9 +78,10 @@ def _wait_until_stopped(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _believe_a_fault(attempt: Attempt, server: Server) -> Decision | None:
-    """Returns `NON_FINITE` if the last check found NaN, or if the reply is taken to be hit by a neighbour's NaN.
+    """Returns `NON_FINITE` if the last logit check found NaN, or if another request's NaN is taken to have hit a reply.
 
-    After a neighbour's fault no replay is needed, and after the cleaning a replay would find nothing.
+    Otherwise it returns None. Once NaN is confirmed in the other request, this reply need not be recomputed to check
+    it, and after the cache has been cleaned that would find nothing.
     """
     subject = attempt.job.subject or attempt
     # A server that clears idle slots keeps NaN in its RAM cache, and may have taken this reply's state away already.
@@ -138,7 +143,10 @@ def _answer(attempt: Attempt) -> Answered:
 
 
 def _is_judged(attempt: Attempt) -> bool:
-    """True if the reply was checked for NaN, or cannot be checked, as with several choices."""
+    """True if a request needs no further check for NaN: it has ended, its reply varies, or it has passed a check.
+
+    It is also true of a finished reply that cannot be checked, such as one with several choices.
+    """
     entry, job = attempt.forwarded, attempt.job
     is_past_replay = entry is not None and entry.result is not None and job.request.width != 1
     is_varied = entry is not None and entry.is_varied

@@ -22,7 +22,11 @@ def observe(call: Save | Restore, entry: Entry, attempt: Attempt, server: Server
 
 
 def observe_reference(step: Step, result: Prefilled, server: Server) -> None:
-    """Makes a snapshot its model's reference, if the step computed the token after it, in place or from its file."""
+    """Stores the log-probabilities that a prefill gave right after a cache file's tokens, if it was sent for that.
+
+    That file becomes the model's only reference: the file with which a later start tests that the server still computes
+    the same. The prefill may have run on the slot as it was saved, or after a restore.
+    """
     catalog, call = server.catalog, step.call
     current = catalog.snapshots.get(step.snapshot.name) if step.snapshot else None
     if current is None or result.has_nan:
@@ -116,10 +120,10 @@ def _observe_failed_restore(call: Restore, attempt: Attempt, server: Server) -> 
 
 
 def _seconds(action: str, result: Transferred, server: Server) -> float:
-    """Returns a transfer's time, and adds it to the metrics.
+    """Returns how many seconds the save or restore of a cache file took, and adds that time to the metrics.
 
-    Beside other work it uses the server's clock, since the wall clock would also count the batch that the transfer
-    waited for.
+    If other work ran meanwhile it uses the server's own timing, since the wall clock would also count the batch that
+    the save or restore waited for.
     """
     attempts = list(server.table.claims)
     seconds = result.wall_seconds if len(attempts) == 1 and not attempts[0].had_company else result.seconds

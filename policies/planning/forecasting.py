@@ -27,7 +27,10 @@ _NEAR = 0.5
 
 
 def next_turn(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """Forecasts the next turn: the history with the reply as its client will send it back, up to the next message."""
+    """Yields the prompt expected after a finished reply: the history and the reply, as the client will send them back.
+
+    The prediction ends where the unknown next message begins.
+    """
     if (turn := _ordinary(exchange)) is not None and (reply := _whole_reply(turn[1])) is not None:
         job, answer, messages = turn
         base = job.prompt
@@ -38,7 +41,10 @@ def next_turn(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
 
 
 def steering(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """Forecasts the turn after a user has stopped a reply: what their client keeps of it, up to their next words."""
+    """Yields the prompt expected after a user has stopped a reply, with as much of that reply as their client keeps.
+
+    The prediction ends where the user's next words begin.
+    """
     if (turn := _ordinary(exchange)) is None or not (shape := turn[0].request.hints.stopped_reply):
         return
     job, answer, messages = turn
@@ -49,7 +55,7 @@ def steering(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
 
 
 def after_summary(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """Forecasts the history that a client makes of a summary, once that summary has been written."""
+    """Yields the prompt that a client is expected to send once the model has written a summary of its history."""
     if exchange is None or not (request := exchange[0].request).hints.is_summary or not request.hints.compaction:
         return
     last = server.habits.summed_up_by(request)
@@ -61,7 +67,10 @@ def after_summary(exchange: Exchange | None, server: Server) -> Iterator[Forecas
 
 
 def before_summary(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """Forecasts the request for a summary as the history nears its client's limit, and the prompt's start after one."""
+    """Yields the prompts expected around a compaction: the request for a summary, and the start of the prompt after it.
+
+    The request for a summary is predicted only once the history nears the size at which the client compacts.
+    """
     if (turn := _ordinary(exchange)) is None or (shape := turn[0].request.hints.compaction) is None:
         return
     job, history = turn[0], _settled_history(turn, server)
@@ -78,7 +87,10 @@ def before_summary(exchange: Exchange | None, server: Server) -> Iterator[Foreca
 
 
 def other_mode(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """Forecasts the history under the other mode's system prompt and tools, for a user who switches modes."""
+    """Yields the prompt expected if the user switches the agent's mode, as from planning to building.
+
+    That prompt is the present history under the other mode's system prompt and tools.
+    """
     if (turn := _ordinary(exchange)) is None or turn[1].tool_arguments is not None:
         return
     if (other := server.habits.other_mode(turn[0].request, server.now)) is not None and other.messages:
@@ -88,9 +100,10 @@ def other_mode(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
 
 
 def _ordinary(exchange: Exchange | None) -> _Turn | None:
-    """Returns the job, answer and messages of an ordinary turn, or None for any other exchange.
+    """Returns the request's record, its answer and its messages if it was an ordinary chat turn, or else None.
 
-    An ordinary turn is a single chat that can be rendered, and whose history will go on.
+    An ordinary turn asks for one reply, can be tokenized by the proxy, and neither continues an assistant message nor
+    asks for a summary.
     """
     if exchange is None or (job := exchange[0]).prompt is None or job.prompt.source is None or job.request.width != 1:
         return None
@@ -105,9 +118,9 @@ def _whole_reply(answer: Answered) -> Json | None:
 
 
 def _settled_history(turn: _Turn, server: Server) -> list[Json]:
-    """Returns the history as it will stand before any later user message.
+    """Returns a chat's messages and its latest reply, as the client will send them before any later user message.
 
-    A reply that calls a tool is left out until its result has come.
+    A reply that was cut off is left out, and so is one that calls a tool, since the tool's result has not come yet.
     """
     job, answer, messages = turn
     reply = _whole_reply(answer) if answer.tool_arguments is None else None
@@ -119,9 +132,10 @@ def _aside(name: str, guess: Guess, job: Job) -> Forecast:
 
 
 def last_snapshots(exchange: Exchange | None, server: Server) -> Iterator[Forecast]:
-    """Forecasts, after a start, the conversation that was saved last and the shared prefix that was used last.
+    """Yields the prompts to preload after a start: the conversation saved last, and the shared prefix used last.
 
-    A snapshot that is not known to be this server's is never restored. Its tokens are prefilled instead.
+    Both come from stored cache files. A file that is not known to fit this server is never restored. Its tokens are
+    prefilled instead.
     """
     own = server.catalog.in_namespace(server.caps.namespace) if exchange is None else None
     for kind in (Kind.CONVERSATION, Kind.SHARED) if own is not None else ():
@@ -138,16 +152,16 @@ def last_snapshots(exchange: Exchange | None, server: Server) -> Iterator[Foreca
 
 
 def is_expected_first(snapshot: Snapshot, server: Server) -> bool:
-    """True if this snapshot is exactly the first that work ahead would restore after a start."""
+    """True if a cache file holds exactly the first prompt that the proxy would preload into a slot after a start."""
     first = next(last_snapshots(None, server), None)
     is_wanted = not server.caps.is_guarded and not drafts.are_worse(server.costs.drafts)
     return is_wanted and first is not None and (first.prompt.tokens or pack())[:-CHECKPOINT_DISTANCE] == snapshot.tokens
 
 
 def _last_used(stored: list[Snapshot]) -> Snapshot | None:
-    """Returns the longest snapshot that begins with the snapshot used last.
+    """Returns the longest of these cache files that begins with the tokens of the most recently used one, or None.
 
-    The one used last may be short, since a shutdown saves a conversation's shortest file last.
+    The most recently used file may itself be short, since a shutdown saves a conversation's shortest file last.
     """
     latest = max(stored, key=lambda s: s.used_at, default=None)
     longer = (

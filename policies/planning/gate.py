@@ -31,7 +31,10 @@ _TOOL_S = 30  # an agent whose tool has run for longer is no longer about to ret
 
 
 def decide(rules: Sequence[Rule], attempt: Attempt, server: Server) -> Decision:
-    """Returns the decision of the first rule that applies and passes the gate, or `DONE` if there is none."""
+    """Asks each rule in order what to do next, and returns the first decision, or `DONE` if no rule gives one.
+
+    A decision that is a list of steps is skipped unless every step is allowed.
+    """
     for rule in rules:
         decision = rule(attempt, server)
         if decision and (not isinstance(decision, list) or allows(decision, attempt, server)):
@@ -40,7 +43,10 @@ def decide(rules: Sequence[Rule], attempt: Attempt, server: Server) -> Decision:
 
 
 def allows(plan: Plan, attempt: Attempt, server: Server) -> bool:
-    """True if each step's move is open, and its precondition holds for the slot as it is now."""
+    """True if every step of a plan may be taken: its kind of optimization is switched on, and its precondition holds.
+
+    All preconditions are tested on the slot as it is now, before any of the steps.
+    """
     for step in (step for step in plan if step.purpose in _MOVES):
         move, precondition = _MOVES[step.purpose]
         if (forecast := attempt.job.forecast) is not None:
@@ -51,24 +57,25 @@ def allows(plan: Plan, attempt: Attempt, server: Server) -> bool:
 
 
 def is_open(move: Move, job: Job, server: Server) -> bool:
-    """True unless the ledger has stepped the move back for the job's client.
+    """True unless a kind of optimization is suspended for a client, because it has recently lost more time than it won.
 
-    At shutdown every move is open. On a guarded server, every move but work ahead and pacing is always open.
+    At shutdown nothing is suspended. On a server that could answer from a wrong cache, only the prefill of predicted
+    prompts and the prefill in chunks can be suspended.
     """
     is_needed = server.is_shutting_down or (server.caps.is_guarded and move not in (Move.BET, Move.PACE))
     return is_needed or not server.has_stepped_back(move, job.party)
 
 
 def allowance_seconds(tokens: int, server: Server) -> float:
-    """Returns the delay that is too small to count, for a request that prefills so many tokens."""
+    """Returns how many seconds of added delay count as negligible for a request that prefills so many tokens."""
     return _ALLOWED_S + _ALLOWED_SHARE * server.costs.prefill_seconds(tokens)
 
 
 def spare_seconds(job: Job, reused: int, server: Server) -> float:
-    """Returns how much longer the proxy may keep a request waiting, if it gets `reused` tokens from a cache.
+    """Returns how many more seconds the proxy may delay a request before it is noticeably slower than with no proxy.
 
-    There is no limit with several clients, where only their total counts, nor under a guard, where the server alone
-    would answer wrongly.
+    `reused` is how many of the request's tokens come from a cache. There is no limit with several clients, where only
+    their total wait counts, nor on a server that could answer from a wrong cache without the proxy.
     """
     turn = job.bill.turn
     if turn is None or turn.start is None or server.has_company(job) or server.caps.is_guarded:
@@ -80,9 +87,9 @@ def spare_seconds(job: Job, reused: int, server: Server) -> float:
 
 
 def call_seconds(server: Server) -> float:
-    """Returns the time that one more call adds to a prefill.
+    """Returns how many seconds are lost by splitting a prefill into one more request to the server.
 
-    A server that keeps checkpoints gives such a call up to two more batches.
+    A server that keeps rollback checkpoints spends up to two more batches on each such request.
     """
     costs = server.costs
     # Before a long prefill has been timed, a slow machine looks like one with costly calls.
@@ -93,10 +100,11 @@ def call_seconds(server: Server) -> float:
 
 
 def may_pin(job: Job, slot: Slot, server: Server) -> bool:
-    """True if the job may be pinned to the slot, which must be idle.
+    """True if the proxy may send a request to this slot by setting `id_slot`. The slot must be idle.
 
-    Outside its own slot, a lone request on an unguarded server may overwrite nothing that the server alone would keep,
-    except a finished conversation that goes to the RAM cache.
+    Outside its conversation's own slot, a request may overwrite nothing that the server would keep with no proxy,
+    except a finished conversation that goes to the server's RAM cache. That limit is lifted with several clients, and
+    on a server that could answer from a wrong cache.
     """
     if not slot.is_free or not is_open(Move.PIN, job, server):
         return False
@@ -112,7 +120,11 @@ def may_pin(job: Job, slot: Slot, server: Server) -> bool:
 
 
 def may_keep_idle(slot: Slot, job: Job, prefills: int, server: Server) -> bool:
-    """True if an idle slot may stay in a shared pool, beside a request that prefills so many tokens."""
+    """True if an idle slot may keep its tokens in the KV cache that all slots share, while another request runs.
+
+    Idle tokens slow that request down, which is weighed against the cost of moving or losing them. `prefills` is how
+    many tokens the request must prefill.
+    """
     caps, costs, cache = server.caps, server.costs, slot.cache
     if not (caps.shares_pool and caps.can_save and cache.held_tokens) or job.conversation is None:
         return True
@@ -139,19 +151,28 @@ def may_keep_idle(slot: Slot, job: Job, prefills: int, server: Server) -> bool:
 
 
 def _idle_cost_seconds(cache: SlotCache, job: Job, prefills: int, server: Server) -> float:
-    """Returns the time that a state's idle cells add to a request and its next turns, less the allowance."""
+    """Returns how many seconds an idle slot's tokens in a shared KV cache add to another request and its next turns.
+
+    The small delay that counts as negligible is subtracted.
+    """
     turn_s = server.costs.attention_seconds(cache.held_tokens, prefills, job.expected_reply_tokens(server.costs))
     return turn_s * (1 if job.is_minor else _TURNS) - allowance_seconds(prefills, server)
 
 
 def is_spare(cache: SlotCache, server: Server) -> bool:
-    """True if a second prompt may erase this state: it is worthless, or is what a title or a summary has left."""
+    """True if a slot's cache may be erased to make room for background work on a prompt that may come later.
+
+    The cache must be of use to nobody, or be left from a finished side request, such as for a chat title or a summary.
+    """
     is_aside = cache.conversation is not None and cache.conversation.role is Role.SIDE and not cache.is_live
     return is_aside or server.is_worthless(cache)
 
 
 def may_park(cache: SlotCache, party: Party, server: Server) -> bool:
-    """True if a live conversation is known to come back whole from the RAM cache, after a bet has used its slot."""
+    """True if an ongoing conversation's cache is known to come back whole if it is moved to the server's RAM cache.
+
+    The proxy asks this before it borrows the conversation's slot to prefill a predicted prompt.
+    """
     caps = server.caps
     # The turn at which a slot thins out its checkpoints is not known for sure, so it is taken to have kept them all.
     made = _CHECKPOINTS_A_TURN * (cache.conversation.turns if cache.conversation else 0) * caps.memory.has_checkpoints
@@ -169,16 +190,20 @@ def may_park(cache: SlotCache, party: Party, server: Server) -> bool:
 
 
 def hold_until(job: Job, deadline: float, server: Server) -> float:
-    """Returns the deadline if the request may be held back until then, or else minus infinity.
+    """Returns the given deadline if the proxy may delay a request until then, or else minus infinity.
 
-    A hold needs another request that gains by it, and a finite deadline.
+    A delay needs another request that gains by it, and a finite deadline.
     """
     is_allowed = not job.bill.came_alone or any(other is not job for other in server.requests())
     return deadline if is_allowed and math.isfinite(deadline) and is_open(Move.HOLD, job, server) else -math.inf
 
 
 def _may_extend(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if the step prefills a prefix of the request that discards nothing, and its checkpoints and its time fit."""
+    """True if the proxy may prefill a prefix of a client's prompt in a request of its own, before forwarding it.
+
+    The prefill must discard nothing that is cached, push out no rollback checkpoint, and not delay the client too much.
+    On a server that could answer from a wrong cache, any proper prefix is allowed.
+    """
     job, call, caps = attempt.job, step.call, server.caps
     assert isinstance(call, Prefill)
     if call.tokens is not job.tokens or call.end >= len(call.tokens):
@@ -200,17 +225,17 @@ def _may_extend(step: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _may_bet(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if a step of work ahead is allowed.
+    """True if a step that prefills a predicted prompt, while the server is idle, is allowed.
 
-    It may put nothing at risk but the tokens after the last user message, and only after a reply that the client will
-    not continue.
+    A wrong prediction may cost only the cached tokens after the last user message, and only after a reply that the
+    client will not ask to continue.
     """
     job, forecast, call, model = attempt.job, attempt.job.forecast, step.call, server.model
     assert forecast is not None and job.tokens is not None and job.cut_points is not None and isinstance(call, Prefill)
     start, base = server.start(job, attempt.cache), forecast.base
     if forecast.aside:
         return not model.start(Query(call.tokens, call.end), attempt.cache).swaps and not attempt.cache.is_live
-    # The parked conversation must come back, whatever that does to its checkpoints.
+    # A conversation that the proxy moved to the RAM cache must come back, whatever that does to its checkpoints.
     if forecast.parked_from is not None:
         return True
     is_own = job.conversation is not None and attempt.cache.conversation is job.conversation
@@ -232,16 +257,20 @@ def _may_bet(step: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _survives_a_bet(cache: SlotCache, start: Start, server: Server) -> bool:
-    """True if a bet may overwrite another conversation's state.
+    """True if the prefill of a predicted prompt may overwrite a slot that caches another conversation.
 
-    The state must not be live, and must go to the RAM cache, be worthless, or be no larger than a title's.
+    The slot must not hold the latest turn of an ongoing conversation. Its cache must also go to the server's RAM cache,
+    be of use to nobody, or be at most one ubatch long, like that of a request for a chat title.
     """
     is_swapped = start.swaps and cache not in server.model.would_drop(cache)
     return not cache.is_live and (is_swapped or server.is_worthless(cache) or cache.held_tokens <= server.info.ubatch)
 
 
 def _may_rewind(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if a rewind goes to a known checkpoint, and by a few tokens only, unless the slot is being given up."""
+    """True if a slot's cache may be rolled back to an earlier token, so that it can be saved there.
+
+    The rollback must go to a known checkpoint, and by a few tokens only, unless the cache is about to be lost anyway.
+    """
     cache, call, saving = server.start(attempt.job, attempt.cache).source, step.call, attempt.job.saving
     assert isinstance(call, Prefill)
     # Builds that space their checkpoints abort if the believed checkpoint is one token off.
@@ -250,16 +279,19 @@ def _may_rewind(step: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _may_save(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if a save is allowed: the state is not approximate, and a request that waits can afford the time."""
+    """True if a slot may be saved to a file: its cache is exact, and any request that waits can afford the time.
+
+    A cache is not exact once `--cache-reuse` has shifted its tokens.
+    """
     seconds = server.costs.save.seconds(step.tokens, server.now)
     return not attempt.cache.is_approximate and seconds <= spare_seconds(attempt.job, attempt.reused, server)
 
 
 def _may_restore(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if a restore is allowed, because the server cannot reuse as much as the file holds.
+    """True if a cache file may be loaded into a slot, because the server has less of the prompt cached than the file.
 
-    It is also allowed under a guard, after the server has reused too little, and over an unknown state that placement
-    has chosen to overwrite.
+    It is also true on a server that could answer from a wrong cache, after the server was seen to reuse too little, and
+    where the slot has unknown contents that the scheduler has chosen to overwrite.
     """
     cache = attempt.cache
     if server.caps.is_guarded or attempt.job.has_found_too_little:
@@ -272,10 +304,10 @@ def _may_restore(step: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _may_erase(_: Step, attempt: Attempt, server: Server) -> bool:
-    """True if the slot's state may be erased.
+    """True if a slot's cache may be erased.
 
-    It must be worthless or in a file, unless the job is meant to clear the slot or the proxy is shutting down. Work on
-    a second prompt may erase only a spare state.
+    The cache must be of use to nobody or be saved in a file, unless the task is to clear the slot or the proxy is
+    shutting down. Background work that builds the file of a predicted prompt may erase only a cache that nobody needs.
     """
     cache, forecast = attempt.cache, attempt.job.forecast
     if forecast is not None and forecast.aside:
@@ -289,9 +321,9 @@ def _may_swap(_: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _may_refer(step: Step, attempt: Attempt, server: Server) -> bool:
-    """True if computing a reference's token does no harm to the slot.
+    """True if one token may be computed after a saved prompt, to note its log-probabilities, without harm to the slot.
 
-    Beside a draft model, the checkpoint that this leaves is too large for a slot that stays in use.
+    With a draft model, the rollback checkpoint that this leaves is too large for a slot that stays in use.
     """
     assert isinstance(step.call, Prefill)
     job, caps = attempt.job, server.caps
@@ -301,7 +333,11 @@ def _may_refer(step: Step, attempt: Attempt, server: Server) -> bool:
 
 
 def _is_harmless(call: Prefill, cache: SlotCache, saving: Saving, server: Server) -> bool:
-    """True if a call keeps what is still wanted of a slot: all but a few tokens, or the next request's checkpoint."""
+    """True if a prefill that may roll a slot's cache back keeps what is still wanted of that cache.
+
+    A slot that stays in use may lose only a few tokens. One that is being given up must keep only the checkpoint from
+    which the next request will start.
+    """
     if saving.gives_up:
         left = server.model.checkpoints_after(cache.checkpoints, call.end - 1, Query(call.tokens, call.end))
         return saving.floor_tokens in left or saving.floor_tokens not in cache.checkpoints
@@ -314,14 +350,17 @@ def _has_spare_checkpoints(checkpoints: Sequence[int], server: Server) -> bool:
 
 
 def _cache_for(attempt: Attempt, server: Server) -> SlotCache:
-    """Returns the state of the attempt's slot, or of the slot that the server will pick for it."""
+    """Returns what is cached in a request's slot or, if it has none yet, in the slot that the server will pick."""
     if attempt.slot is not None:
         return attempt.cache
     return server.model.pick(server.query(attempt.job), server.table.free_slots() or server.table.slots).cache
 
 
 def _reused_after(call: Prefill, request: Query, start: Start, server: Server) -> tuple[int, tuple[int, ...]]:
-    """Returns how many tokens a request could reuse once the call has run, and the checkpoints that it would find."""
+    """Predicts how many cached tokens a request could reuse if the proxy first sent a given prefill to its slot.
+
+    Returns that number, and the positions of the rollback checkpoints that the slot would then have.
+    """
     own = Query(call.tokens, call.end, call.checkpoints_at)
     left = server.model.checkpoints_after(start.source.checkpoints, start.reused, own)
     shared = min(call.end, common_prefix(call.tokens, request.tokens))
@@ -329,7 +368,10 @@ def _reused_after(call: Prefill, request: Query, start: Start, server: Server) -
 
 
 def _checkpoints_fit(call: Prefill, request: Query, start: Start, server: Server) -> bool:
-    """True if the checkpoints that a call adds push out no other checkpoint, and no entry of the RAM cache."""
+    """True if the rollback checkpoints that an extra prefill adds to a slot push out nothing that is needed.
+
+    They must displace neither another checkpoint nor, by their size, an entry of the server's RAM cache.
+    """
     model, before = server.model, start.source.checkpoints
     resumed, first = _reused_after(call, request, start, server)
     without = model.checkpoints_after(before, start.reused, request)
@@ -346,7 +388,10 @@ def _checkpoints_fit(call: Prefill, request: Query, start: Start, server: Server
 
 
 def _is_stored_alike(tokens: int, fewer: int, more: int, server: Server, *, is_lasting: bool = False) -> bool:
-    """True if a state with `more` checkpoints in place of `fewer` still fits the RAM cache and evicts no more."""
+    """True if a slot's cache is no worse off in the server's RAM cache with `more` rollback checkpoints than `fewer`.
+
+    If it fits there with `fewer`, it must also fit with `more`, and must evict no more entries.
+    """
     lean, full = (SlotCache(ending=Ending.REPLY, held_tokens=tokens, checkpoints=(0,) * n) for n in (fewer, more))
     if more <= fewer or lean in (dropped := server.model.would_drop(lean)):
         return True
@@ -355,8 +400,8 @@ def _is_stored_alike(tokens: int, fewer: int, more: int, server: Server, *, is_l
     return has_room and not (is_lasting and server.caps.has_draft_state)
 
 
-# The move and the precondition for each kind of step. Forwarding is no move, and a step that guards an answer is never
-# refused.
+# For each kind of step: the optimization that it counts as, and its precondition. Forwarding, and a step that keeps an
+# answer from being wrong, are not listed, so they are never refused.
 _MOVES: dict[Purpose, tuple[Move, Callable[[Step, Attempt, Server], bool]]] = {
     Purpose.PREFILL: (Move.EXTEND, _may_extend),
     Purpose.CHUNK: (Move.PACE, _may_extend),

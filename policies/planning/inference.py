@@ -15,7 +15,11 @@ from policies.views import Reason
 
 
 def judge_restore(attempt: Attempt, reused: int, server: Server) -> None:
-    """Judges a restore by how much the next call reused, since the restore's own reply cannot tell."""
+    """Records whether loading a cache file worked, going by how many tokens the server reused in the next prompt.
+
+    The server's reply to the restore cannot tell this. A file that was of no use is dropped, unless the server may have
+    cleared the slot meanwhile.
+    """
     before = attempt.log[-2] if len(attempt.log) > 1 else None
     if before is None or before.step.purpose is not Purpose.RESTORE or before.failure or not before.step.snapshot:
         return
@@ -30,9 +34,10 @@ def judge_restore(attempt: Attempt, reused: int, server: Server) -> None:
 
 
 def observe_swap(entry: Entry, attempt: Attempt, server: Server) -> None:
-    """Records a swap's time, measured as the wait before its call started.
+    """Records how long the server took to move a cache between a slot and its RAM cache, and warns if that is slow.
 
-    Beside other work that wait may also be for a batch, so an estimate of that is taken off.
+    The time is measured as the wait between sending a prompt and its start. If other work ran, that wait may also be
+    for a batch, so an estimate of that is taken off.
     """
     tokens, seconds = entry.start.moved_tokens if entry.start else 0, (entry.launched_at or entry.at) - entry.at
     doubt_s = attempt.had_company * (1 + 2 * server.costs.prefill_seconds(BATCH_TOKENS))
@@ -70,9 +75,10 @@ def observe_answer(answer: Answered, attempt: Attempt, server: Server) -> None:
 
 
 def observe_drafts(answer: Answered, cache: SlotCache, server: Server) -> None:
-    """Counts a reply's accepted drafts.
+    """Adds a reply's accepted draft tokens to the model's statistics on speculative decoding.
 
-    The counts are stored, since after a restart every state may come from a file.
+    Replies from a restored cache are counted apart from the others. The counts are stored on disk, since after a
+    restart every cache may come from a file.
     """
     model, costs = server.catalog.models.get(server.caps.namespace or ""), server.costs
     if model is not None and server.caps.has_draft_state and answer.accepted_tokens is not None:
@@ -83,10 +89,10 @@ def observe_drafts(answer: Answered, cache: SlotCache, server: Server) -> None:
 
 
 def _observe_servers_choice(reused: int, attempt: Attempt, server: Server) -> None:
-    """Learns if the server clears idle slots, from whether it put a next turn into its conversation's slot.
+    """Records whether the server clears idle slots, going by the slot that it chose for a conversation's next turn.
 
-    The server picks that slot if it was kept. If that slot was the oldest, the server picks it either way, which proves
-    nothing.
+    The server picks the conversation's previous slot if it has kept that slot's cache. If that slot was the least
+    recently used, the server picks it either way, which proves nothing.
     """
     is_at_home = attempt.slot is attempt.own_slot
     if attempt.slot and (not attempt.own_slot_was_oldest if is_at_home else reused * 5 > attempt.job.size_tokens):

@@ -16,9 +16,9 @@ from policies.views import Reason
 
 
 def observe_sent(entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> None:
-    """Updates the model for a prompt that was sent to this slot.
+    """Updates the proxy's picture of the server's caches for a prompt that has just been sent to a slot.
 
-    The server assigns the slot at once, and may swap it.
+    This does not wait for the result, since the server assigns the slot at once, and may swap it with its RAM cache.
     """
     job, call = attempt.job, entry.step.call
     if not isinstance(call, Prefill | Forward) or not job.request.generates:
@@ -33,7 +33,10 @@ def observe_sent(entry: Entry, attempt: Attempt, slot: Slot, server: Server) -> 
 
 
 def observe(entry: Entry, attempt: Attempt, server: Server) -> None:
-    """Updates the model with a call's result. Call it once it is known in which slot the call ran, if in any."""
+    """Updates the proxy's picture of the server with the result of a prefill, save, forwarded request or other step.
+
+    Call it once it is known in which slot the step ran, if in any.
+    """
     call, slot = entry.step.call, attempt.slot
     inference.observe_swap(entry, attempt, server)
     if isinstance(call, Forward):
@@ -55,9 +58,10 @@ def observe(entry: Entry, attempt: Attempt, server: Server) -> None:
 
 
 def observe_launch(slot: Slot | None, entry: Entry, server: Server) -> None:
-    """Records that a call has started in this slot, and clears the other idle slots in the model if the server does.
+    """Updates the proxy's picture of the other, idle slots once the server has started on a prompt in one slot.
 
-    The news can come late, so only the slots that were idle before the call was sent count.
+    On a server that clears idle slots, they are recorded as emptied into its RAM cache. The news can come late, so only
+    the slots that were idle before the prompt was sent count.
     """
     for other in server.table.free_slots() if server.caps.clears_idle_slots is not False else ():
         if other is not slot and other.cache.held_tokens and other.used_at <= entry.at:
@@ -68,7 +72,7 @@ def observe_launch(slot: Slot | None, entry: Entry, server: Server) -> None:
 
 
 def observe_assignment(attempt: Attempt, server: Server) -> None:
-    """Updates the model once a poll has shown in which slot a call without a pin landed."""
+    """Updates the proxy's picture of the slots once `/slots` has shown where a prompt sent without `id_slot` landed."""
     entry, slot, caps = attempt.log[-1], attempt.slot, server.caps
     if slot is None or entry.failure is Failure.REFUSED:
         return
@@ -81,7 +85,10 @@ def observe_assignment(attempt: Attempt, server: Server) -> None:
 
 
 def observe_end(attempt: Attempt, slot: Slot, server: Server) -> None:
-    """Marks the slot's save as tried, even if it failed, since it would otherwise be tried for ever."""
+    """Notes on a slot that saving it to a file was tried, once the background task for that has ended.
+
+    A failed save counts too, since it would otherwise be retried for ever.
+    """
     if attempt.job.goal is Goal.PERSIST and not slot.cache.is_empty:
         slot.cache.save_tried = max(slot.cache.save_tried, attempt.job.saving.depth)
 
@@ -165,9 +172,9 @@ def _observe_answer(answer: Answered, entry: Entry, attempt: Attempt, server: Se
 
 
 def _observe_reuse(entry: Entry, attempt: Attempt, reused: int, server: Server) -> None:
-    """Corrects what is believed of the slot by the number of `reused` tokens that the server reported.
+    """Corrects the proxy's picture of a slot's cache by the number of cached tokens that the server says it reused.
 
-    Never pass a guessed count, which could wrongly lift a restriction.
+    Never pass a guessed count, which could wrongly mark a doubtful cache as trustworthy.
     """
     cache = attempt.cache
     expected, prompt_tokens = entry.start.shared if entry.start else 0, cache.held_tokens - cache.reply_tokens

@@ -41,7 +41,10 @@ _REWIND_SLACK_TOKENS = 64
 
 
 def is_worth_saving(cache: SlotCache, depth: Depth, server: Server) -> bool:
-    """True if a file of this state is likely to pay. This is a first guess, made before its prompt is rendered."""
+    """True if saving a slot's cache to a file is possible, has not been tried yet, and is likely to save time later.
+
+    This is a first guess, made before the cache's prompt is tokenized.
+    """
     if cache.save_tried >= depth or cache.is_approximate or not server.caps.uses_snapshots or cache.prompt is None:
         return False
     can_be_cut = server.caps.memory is not memory.NO_CHECKPOINTS or cache.ending is Ending.EXACT
@@ -49,9 +52,10 @@ def is_worth_saving(cache: SlotCache, depth: Depth, server: Server) -> bool:
 
 
 def quiet_delay(cache: SlotCache, server: Server) -> float | None:
-    """Returns how long the server must be idle before this state is saved; None if no save is due.
+    """Returns how many seconds the server must be idle before a slot's cache is saved to a file, or None.
 
-    A save is due once the state has grown enough since its last file.
+    None means that no save is due. A save is due once the conversation has grown enough since its last file, or before
+    its cache is computed anew.
     """
     if not cache.is_live or cache.ending is Ending.CUT_SHORT or not is_worth_saving(cache, Depth.TAIL, server):
         return None
@@ -65,14 +69,15 @@ def quiet_delay(cache: SlotCache, server: Server) -> float | None:
 
 
 def long_pause(cache: SlotCache, server: Server) -> float:
-    """Returns how long a pause must have lasted to be likely to last for another prefill of this whole state."""
+    """Returns after how many idle seconds the server is likely to stay idle long enough to recompute a slot's cache."""
     return max(_QUIET_S, server.costs.prefill_seconds(cache.held_tokens) / 2)
 
 
 def cuts_to_keep(job: Job, server: Server) -> list[int]:
-    """Returns the positions worth a file, where a later prompt may part from this one, last first.
+    """Returns the token positions at which a conversation's cache is worth saving to a file, the highest first.
 
-    The position for an edit of the last user message is included only if its save is quick.
+    These are the places where a later prompt may start to differ from this one. The position for an edit of the last
+    user message is included only if its save is quick.
     """
     cuts, forecast = job.cut_points, server.forecasts.of(job.conversation)
     assert cuts is not None and job.tokens is not None
@@ -98,7 +103,11 @@ def _render(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _fetch_from_ram(attempt: Attempt, server: Server) -> Decision | None:
-    """At shutdown, makes the server load a conversation from its RAM cache, by a rewind to where its file must end."""
+    """Returns the next steps that bring a conversation from the server's RAM cache into a slot, to save it at shutdown.
+
+    The server loads the conversation when it is sent the prompt up to where the file must end. Returns None if there is
+    nothing to load.
+    """
     job = attempt.job
     entry = next((entry for entry in server.model.ram if entry.prompt is job.prompt), None)
     if entry is None or job.cut_points is None or attempt.find(Purpose.REWIND) or attempt.cache.prompt is job.prompt:
@@ -118,9 +127,10 @@ def _save_next_cut(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _take_back_the_checkpoints(attempt: Attempt, server: Server) -> Decision | None:
-    """Rolls the slot back to the checkpoint from which a save in a pause started, so that the save adds no checkpoint.
+    """Returns a step that removes the rollback checkpoint that an idle-time save added to a slot; None if not needed.
 
-    Beside a draft model each checkpoint is so large that it could keep the slot out of the server's RAM cache.
+    The step rolls the slot back to the checkpoint from which the save started. It is needed only with a draft model,
+    where each checkpoint is so large that it could keep the slot out of the server's RAM cache.
     """
     job, rewind, caps = attempt.job, attempt.find(Purpose.REWIND, succeeded=True), server.caps
     if rewind is None or job.saving.gives_up or not caps.has_draft_state or attempt.find(Purpose.SECURE):
@@ -133,9 +143,10 @@ def _take_back_the_checkpoints(attempt: Attempt, server: Server) -> Decision | N
 
 
 def _note_the_reference_from_its_file(attempt: Attempt, server: Server) -> Decision | None:
-    """At shutdown, restores the model's reference and notes its log-probabilities just as the next start will ask.
+    """Returns the shutdown's steps that restore one cache file and note the log-probabilities of the token after it.
 
-    This overwrites the slot, which is of no more use by then.
+    The next start repeats these very steps, to test that the server still computes the same. They overwrite the slot,
+    which is of no more use by then. Returns None if they are not needed or cannot run now.
     """
     snapshot = references.reference_of(server.catalog.in_namespace(server.caps.namespace))
     is_last = server.is_shutting_down and attempt.job.saving.depth is Depth.FULLY and not attempt.find(Purpose.PROBE)
@@ -147,7 +158,10 @@ def _note_the_reference_from_its_file(attempt: Attempt, server: Server) -> Decis
 
 
 def _clear(attempt: Attempt, server: Server) -> Decision | None:
-    """Empties the slot. A state that is still of use goes to the RAM cache first, as it would at the server alone."""
+    """Returns the steps that empty a slot, or None if the task is not to empty it or has already tried to.
+
+    A cache that is still of use goes to the server's RAM cache first, as it would with no proxy.
+    """
     cache = attempt.cache
     if not attempt.job.saving.erases or attempt.find(Purpose.ERASE) or attempt.find(Purpose.SCRUB):
         return None
@@ -170,9 +184,10 @@ RULES: tuple[Rule, ...] = (
 
 
 def _saving(cut: int, attempt: Attempt, server: Server) -> Plan:
-    """Returns the steps that save the slot up to a cut, or no steps if that would not pay.
+    """Returns the steps that save a slot's cache to a file, up to a token position; no steps if that would not pay.
 
-    A file has no checkpoints, so most models are first rewound to the cut.
+    A file cannot hold the checkpoints that most models need to roll back, so their slot is first rolled back to that
+    position.
     """
     job, cache, caps = attempt.job, attempt.cache, server.caps
     assert job.tokens is not None
@@ -197,7 +212,7 @@ def _saving(cut: int, attempt: Attempt, server: Server) -> Plan:
 
 
 def _cut_for(cache: SlotCache, cut: int, server: Server) -> int:
-    """Returns the longest prefix, up to `cut`, that a state can be rewound to by computing only one token."""
+    """Returns the highest token position, up to `cut`, to which a cache can be rolled back by computing one token."""
     return server.model.reusable(cache, cut - 1, cut) + 1
 
 

@@ -1,4 +1,4 @@
-"""The calls of a calibration."""
+"""Helpers for the requests with which the proxy tests a model."""
 
 from collections.abc import Generator
 
@@ -23,7 +23,10 @@ def scratch_file(server: Server, *, tests_window: bool = False) -> Save:
 
 
 def ask_for_reference(snapshot: Snapshot, server: Server, slot: Slot | None = None) -> Plan:
-    """Returns the steps that restore a model's reference and compute its next token, in `slot` or the job's own."""
+    """Returns the steps that restore a cache file and ask for the next token's log-probabilities, to verify the model.
+
+    The steps run in `slot`, or by default in the slot that the task already holds.
+    """
     assert snapshot.reference is not None
     size, tokens = len(snapshot.tokens), snapshot.tokens + pack([snapshot.reference.token])
     call = Prefill(tokens, size + 1, size, logprobs=references.LOGPROBS, min_reuse=size)
@@ -32,7 +35,10 @@ def ask_for_reference(snapshot: Snapshot, server: Server, slot: Slot | None = No
 
 
 def try_calls(attempt: Attempt, *calls: Call) -> Generator[Decision, None, list[Result | None]]:
-    """Makes the calls in order, and returns their results, up to and including the first failure."""
+    """Yields a plan that sends test requests to the server in order, and then returns the list of their results.
+
+    The list ends with the first failure, if there is one.
+    """
     before = len(attempt.log)
     yield [probe(call) for call in calls]
     return [entry.result for entry in attempt.log[before:]]

@@ -18,9 +18,9 @@ _MARGIN_TOKENS = 64  # the server generates a little more before it notices a ha
 
 
 def condemn(attempt: Attempt, server: Server) -> None:
-    """Records that an attempt gave NaN, and drops the snapshots that may hold its state.
+    """Records that the server computed NaN for a request, and drops the cache files that may hold the same NaN.
 
-    The attempt's slot takes no more requests until it is cleaned.
+    The request's slot takes no more requests until it is cleaned.
     """
     job, slot = attempt.job, attempt.slot or server.table.slots[0]
     if job.goal is not Goal.CHECK:  # the reply that a check was for is condemned too, and is counted then
@@ -38,9 +38,9 @@ def condemn(attempt: Attempt, server: Server) -> None:
 
 
 def recover(attempt: Attempt, server: Server) -> Procedure:
-    """Writes filler over the cells that held NaN, and then checks a clean prompt.
+    """Yields the steps that clean NaN out of the server's KV cache, by prefilling filler tokens over it.
 
-    If that gives NaN, the server is faulty.
+    A harmless prompt is tested afterwards. If even that gives NaN, the server is marked as faulty.
     """
     for round in range(_FLUSHES):
         yield _flush(attempt, server, is_repeated=round > 0)
@@ -59,9 +59,9 @@ def recover(attempt: Attempt, server: Server) -> Procedure:
 
 
 def _flush(attempt: Attempt, server: Server, *, is_repeated: bool) -> Plan:
-    """Returns the steps that empty the suspect slots, and write filler over their cells.
+    """Returns the steps that empty the slots that may hold NaN, and overwrite their KV cache cells with filler tokens.
 
-    If a first flush has failed, the NaN lies between other slots' cells, so those slots are emptied too.
+    If a first round has failed, the NaN lies between other slots' cells, so those slots are emptied too.
     """
     assert attempt.slot is not None
     free = server.table.free_slots() * server.caps.may_mix_slots
@@ -77,5 +77,5 @@ def _flush(attempt: Attempt, server: Server, *, is_repeated: bool) -> Plan:
 
 
 def _is_suspect(slot: Slot, server: Server) -> bool:
-    """True for a slot with NaN, and for one that ran beside another and never showed sound logits."""
+    """True if a slot is known to hold NaN, or was computed beside another request and never showed finite logits."""
     return slot in server.poisoned or (slot.cache.had_company and not slot.cache.is_sound)

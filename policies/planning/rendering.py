@@ -1,4 +1,4 @@
-"""Which prompts are rendered into tokens. A warm turn is forwarded as it is."""
+"""Which prompts are turned into tokens. A request whose slot holds its previous turn is mostly forwarded as it is."""
 
 from policies.cache.slot_cache import Ending, SlotCache
 from policies.planning import stops
@@ -10,10 +10,10 @@ from policies.state.server import Server
 
 
 def before_queueing(job: Job, server: Server) -> list[RenderFirst]:
-    """Returns the prompts that must still be rendered before a request is queued.
+    """Returns the prompts that must still be turned into tokens before a request is queued for a slot.
 
-    They are the request's own, whose tokens decide on its slot, its previous turn, and each cached prompt that it may
-    extend.
+    They are the request's own prompt, whose tokens decide on its slot, its conversation's previous prompt, and each
+    cached prompt that it may extend.
     """
     if job.prompt is None or not needs_rendering(job, server):
         return []
@@ -38,7 +38,7 @@ def needs_rendering(job: Job, server: Server) -> bool:
 
 
 def _is_warm(job: Job, cache: SlotCache, server: Server) -> bool:
-    """True if the slot holds the previous turn, and no move could do better than the server does by itself."""
+    """True if a slot caches a request's previous turn, and the proxy could do no better than to forward the request."""
     assert job.conversation is not None
     new_tokens = job.change.new_chars // CHARS_PER_TOKEN
     if not cache.is_of(job.follows) or cache.ending is Ending.CUT_SHORT or cache.scope != job.scope:

@@ -40,9 +40,10 @@ Procedure = Generator[Decision, None, None]  # a fixed sequence, which goes on o
 
 
 def wait_for_poll(attempt: Attempt, server: Server) -> Decision | None:
-    """Waits for a poll of `/slots` before a job's first call, in order to notice work that the proxy did not send.
+    """Returns a decision to wait for a fresh reading of `/slots` before a task first uses the server, or else None.
 
-    It skips the poll if that would cost a request a batch, unless such work has been seen before.
+    The reading shows work that the proxy did not send. It is skipped if it would cost a request the time of a batch,
+    unless such work has been seen before.
     """
     if attempt.log or server.polled_tick > attempt.granted_tick:
         return None
@@ -52,16 +53,21 @@ def wait_for_poll(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def stop_after_failure(attempt: Attempt, _: Server) -> Decision | None:
-    """Ends a background job whose last call has failed or found NaN. Giving up costs only a later prefill."""
+    """Returns the verdict that ends a background task if its last step failed or found NaN, or else None.
+
+    Giving up costs only a later prefill.
+    """
     if (last := attempt.last) is not None and last.found_nan:
         return Verdict.NON_FINITE
     return Verdict.FAILED if last is not None and last.failure else None
 
 
 def make_reference(attempt: Attempt, server: Server) -> Decision | None:
-    """After a save, computes one more token to make the new snapshot its model's reference, if it is a better one.
+    """Returns a step that computes one token after a newly saved cache file, to note its log-probabilities, or None.
 
-    The token is the prompt's own next token where possible, so that the slot loses nothing.
+    A later start asks for them again, to test that the server still computes the same. Each model has one such
+    reference file, so the step is proposed only if the new file would be a better one. The token is the prompt's own
+    next token where possible, so that the slot loses nothing.
     """
     call, job = attempt.last and attempt.last.step.call, attempt.job
     if not isinstance(call, Save) or (snapshot := server.catalog.snapshots.get(call.name)) is None:
@@ -81,9 +87,10 @@ def make_reference(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def scrub(server: Server, slot: Slot | None = None, *, erase_first: bool = False) -> Plan:
-    """Returns the steps that empty a slot. On older builds only a prefill of one uncached token drops its checkpoints.
+    """Returns the steps that empty a slot completely, its rollback checkpoints included.
 
-    `erase_first` keeps the state out of the server's RAM cache.
+    They include a prefill of one uncached token, since on older builds nothing else drops the checkpoints.
+    `erase_first` keeps the server from copying the slot's contents to its RAM cache.
     """
     erase = [Step(Purpose.SCRUB, Erase())] * server.caps.can_save
     plan = [*erase * (erase_first or server.caps.distrusts_ram_cache), Step(Purpose.SCRUB, OVERWRITE), *erase]
@@ -91,9 +98,10 @@ def scrub(server: Server, slot: Slot | None = None, *, erase_first: bool = False
 
 
 def save_exactly(plan: Plan, save: Step, server: Server) -> Plan:
-    """Appends a save to a plan that brings the slot to where the file must end.
+    """Returns the given steps, which bring a slot to where its cache file must end, followed by the step that saves it.
 
-    The steps are made exclusive where another slot's batch could take the window's cells between them.
+    The steps are marked to run with no other work between them where another slot's batch could overwrite a part of
+    this slot's sliding window.
     """
     is_exclusive = server.caps.shares_window_cells
     return [replace(step, is_exclusive=is_exclusive) for step in (*plan, save)]

@@ -33,9 +33,10 @@ def _render(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _wait_for_siblings(attempt: Attempt, server: Server) -> Decision | None:
-    """Waits briefly for new requests that are still being rendered, so that this prefill can stop at their fork.
+    """Returns a decision to delay a mostly uncached request briefly while new conversations are tokenized, or None.
 
-    Such siblings often arrive only milliseconds later.
+    Its prefill can then stop, and be saved, at the end of the prefix that it shares with them. Such requests often
+    arrive only milliseconds apart.
     """
     job = attempt.job
     is_cold = job.tokens is not None and attempt.position * 2 < len(job.tokens) and server.caps.uses_snapshots
@@ -46,7 +47,10 @@ def _wait_for_siblings(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _empty_all_for_new_adapters(attempt: Attempt, server: Server) -> Decision | None:
-    """Scrubs every slot before the adapters change, since the server would go on using what it has cached."""
+    """Returns the steps that empty every slot before a request that changes the LoRA adapters; None for other requests.
+
+    The server would otherwise go on using what it has cached under the old adapters.
+    """
     if not attempt.job.request.changes_adapters or not server.info.has_adapters or attempt.log:
         return None
     used = (slot for slot in server.table.slots if not slot.cache.is_empty)
@@ -54,7 +58,10 @@ def _empty_all_for_new_adapters(attempt: Attempt, server: Server) -> Decision | 
 
 
 def _erase_unsafe_state(attempt: Attempt, server: Server) -> Decision | None:
-    """Erases a state that would give a wrong answer. Where the server cannot erase, the next call goes uncached."""
+    """Returns a step that erases a request's slot if reusing its cache could give a wrong answer, or else None.
+
+    It also returns None where the server cannot erase slots. There the next prompt is sent with caching off.
+    """
     job, slot = attempt.job, attempt.slot
     if slot is None or job.prompt is None or attempt.log or job.is_unaided or not server.caps.can_save:
         return None
@@ -77,7 +84,10 @@ def _recompute_after_nan(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _coalesce_without_a_pin(attempt: Attempt, server: Server) -> Decision | None:
-    """Coalesces with at most one prefill where the server picks the slot, if no other request can take that slot."""
+    """Returns one prefill that puts a prompt's many short messages into whole batches, where the server picks the slot.
+
+    Returns None if that is not needed, if a step was already taken, or if another request could take that slot.
+    """
     is_alone = len(server.table.claims) == 1 and not server.queue
     is_steerable = is_alone and server.caps.similarity and not attempt.job.change.keeps_later_messages
     return (
@@ -86,9 +96,10 @@ def _coalesce_without_a_pin(attempt: Attempt, server: Server) -> Decision | None
 
 
 def _steer_on_a_server_that_clears(attempt: Attempt, server: Server) -> Decision | None:
-    """Prefills a slot for a request that cannot be pinned, on a server that clears idle slots.
+    """Returns a prefill that leads the server to the chosen slot, for a request that cannot carry `id_slot`.
 
-    This keeps the request away from the RAM cache, which it must not use. The request runs alone for that.
+    This is only for a server that clears idle slots. It keeps the request away from the server's RAM cache, which it
+    must not use. The request runs alone for that. Returns None in any other case.
     """
     job = attempt.job
     assert job.cut_points is not None
@@ -99,7 +110,11 @@ def _steer_on_a_server_that_clears(attempt: Attempt, server: Server) -> Decision
 
 
 def _leave_it_to_the_server(attempt: Attempt, server: Server) -> Decision | None:
-    """Forwards at once if the server picks or clears slots, the client named a slot, or `--cache-reuse` may shift."""
+    """Returns the step that forwards a request with no further preparation where that is best, or else None.
+
+    It is best if the server picks the slot or clears idle slots, if the client named a slot whose contents are unknown,
+    or if `--cache-reuse` may shift the cached tokens.
+    """
     caps = server.caps
     if _has_no_pin(attempt, server) or caps.clears_idle_slots:
         return _forward(attempt, server)

@@ -27,7 +27,10 @@ _MAX_FORKS = 6  # only so many of the deepest places where stored prompts part f
 
 
 def prefill_to(end: int, attempt: Attempt, server: Server, purpose: Purpose, *, min_reuse: int = 0) -> Plan:
-    """Returns a plan that prefills up to `end`, with the checkpoints that the client's request would leave there."""
+    """Returns a plan that prefills a request's prompt up to the token position `end`.
+
+    The prefill leaves the same rollback checkpoints in that part as the client's own request would.
+    """
     job, position = attempt.job, attempt.position
     assert job.tokens is not None and job.cut_points is not None
     end, users = after_picture(job.tokens, end), server.query(job).user_starts * server.caps.memory.has_checkpoints
@@ -51,7 +54,11 @@ def save_here(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def stay_out_of_the_ram_cache(attempt: Attempt, server: Server) -> Decision | None:
-    """Grows the slot in steps so small that the server does not swap, where its RAM cache can give wrong answers."""
+    """Returns a step that prefills so little more of a prompt that the server will not look into its RAM cache.
+
+    This is for a server whose RAM cache can give wrong answers. Returns None on any other, or if no such step is
+    needed.
+    """
     job, position = attempt.job, attempt.position
     assert job.cut_points is not None
     end = longest_without_swap(position)
@@ -62,7 +69,10 @@ def stay_out_of_the_ram_cache(attempt: Attempt, server: Server) -> Decision | No
 
 
 def pace(attempt: Attempt, server: Server) -> Decision | None:
-    """Prefills one chunk while other slots generate, since a whole batch would freeze their streams."""
+    """Returns a step that prefills the next chunk of a long prompt while other slots generate; None if no chunk is due.
+
+    A whole batch at once would freeze the other slots' streams.
+    """
     job, chunk = attempt.job, chunk_tokens(attempt.job, server)
     assert job.cut_points is not None
     if server.caps.clears_idle_slots is None or job.size_tokens - attempt.position <= chunk * (
@@ -80,7 +90,10 @@ def reach_a_save_point(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def coalesce(attempt: Attempt, server: Server) -> Decision | None:
-    """Prefills many short messages in whole batches, where the server may give each a batch of its own."""
+    """Returns a step that prefills a prompt's many short messages in whole batches, or None if that would not help.
+
+    Left to itself, the server may give each message a batch of its own.
+    """
     job, caps, cuts = attempt.job, server.caps, attempt.job.cut_points
     assert job.prompt is not None and cuts is not None
     uncached = job.size_tokens - attempt.position
@@ -97,7 +110,10 @@ def coalesce(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def steer(attempt: Attempt, server: Server) -> Decision | None:
-    """Prefills the request's slot so that the server picks it as the most similar, if the request cannot be pinned."""
+    """Returns a step that prefills the slot chosen for a request, so that the server picks it as the most similar.
+
+    Returns None if the request can name its slot with `id_slot`, or if the server will pick that slot anyway.
+    """
     job, tokens = attempt.job, attempt.job.tokens
     assert tokens is not None and job.cut_points is not None
     if job.request.can_be_pinned or attempt.position >= job.cut_points.tail:
@@ -109,9 +125,10 @@ def steer(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def chunk_tokens(job: Job, server: Server) -> int:
-    """Returns the size of a paced chunk: the fewest ubatches for which the call adds only a small share of time.
+    """Returns how many tokens of a request to prefill at a time, so that other clients' streams do not freeze.
 
-    It returns the whole context if the prefill is not to be paced.
+    That is the fewest whole ubatches for which the extra requests add only a small share of time. It returns the
+    context size if the prefill is not to be split.
     """
     costs, ubatch = server.costs, server.info.ubatch
     tokens = ubatch * max(1, math.ceil(costs.call_seconds / _PACED_SHARE / costs.prefill_seconds(ubatch)))
@@ -130,7 +147,10 @@ def _next_save_point(attempt: Attempt, server: Server) -> int | None:
 
 
 def _save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
-    """Returns the positions at which a snapshot would pay, with its kind, in order from the attempt's position on."""
+    """Returns the token positions at which a request's prefill should stop, because a cache file there would pay.
+
+    The dict maps each position to the kind of file, in rising order from the position that the slot has reached.
+    """
     job, costs = attempt.job, server.costs
     is_open = server.caps.uses_snapshots and gate.is_open(Move.SAVE, job, server)
     if not is_open or not may_save(attempt) or attempt.cache.is_approximate:
@@ -152,7 +172,10 @@ def _save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
 
 
 def _candidates(attempt: Attempt, server: Server) -> Iterator[tuple[int, float, Kind]]:
-    """Yields each position where another prompt may part from this one, with a file's expected restores and kind."""
+    """Yields the token positions where another prompt may start to differ from a request's, as places to save a file.
+
+    With each position come how often that cache file is expected to be restored, and the kind of file.
+    """
     job, tokens, cuts = attempt.job, attempt.job.tokens, attempt.job.cut_points
     assert tokens is not None and cuts is not None and job.conversation is not None
     for other in itertools.islice(server.queue, _MAX_WAITING_COMPARED):

@@ -23,9 +23,10 @@ def may_land_anywhere(job: Job, has_slot: bool) -> bool:
 
 
 def start_after_swap(job: Job, cache: SlotCache, server: Server) -> Start | None:
-    """Returns what the prompt would start from if the slot were swapped out first; None unless that swap pays.
+    """Returns what a prompt could reuse from the server's RAM cache if its slot were swapped out first, or None.
 
-    This is for a prompt of which the RAM cache holds more, but for which the server would prefer the slot.
+    This is for a prompt of which the RAM cache holds more than the slot, but for which the server would prefer the
+    slot. The result is None unless forcing that swap saves time.
     """
     if not server.caps.has_ram_tier or (start := server.start(job, cache)).source is not cache:
         return None
@@ -41,7 +42,10 @@ def start_after_swap(job: Job, cache: SlotCache, server: Server) -> Start | None
 
 
 def _load_pays(job: Job, loaded: Start, reused: int, also_s: float, server: Server) -> bool:
-    """True if loading this RAM cache entry is quicker than starting from `reused` tokens, or from a file."""
+    """True if loading an entry of the server's RAM cache is a quicker way to a request's prompt than the alternative.
+
+    The alternative is to restore a cache file if one pays, or else to prefill on from the `reused` tokens in the slot.
+    """
     costs, match = server.costs, file_for(job, reused, server)
     other_s = costs.prefill_seconds(loaded.reused - (match.reusable_tokens if match else reused) - MIN_GAIN_TOKENS)
     # An entry keeps its checkpoints, so it is allowed to take longer than a file.
@@ -51,9 +55,10 @@ def _load_pays(job: Job, loaded: Start, reused: int, also_s: float, server: Serv
 
 
 def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
-    """Makes the server load the prompt's state from its RAM cache, by leaving only one token in the slot.
+    """Returns the steps that make the server load a prompt's cache from its RAM cache, or None if that would not pay.
 
-    The server looks into its RAM cache only when the slot is of little use.
+    The steps leave only one token in the slot, since the server looks into its RAM cache only when the slot is of
+    little use.
     """
     has_begun = any(entry.step.purpose is not Purpose.ERASE for entry in attempt.log)
     if attempt.slot is None or has_begun or start_after_swap(attempt.job, attempt.cache, server) is None:
@@ -65,7 +70,10 @@ def load_from_ram(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:
-    """Erases a state that the server would copy to its RAM cache for nothing, or too slowly."""
+    """Returns the steps that erase a slot whose contents the server would copy to its RAM cache in vain or too slowly.
+
+    Returns None if there is no such copy to avoid.
+    """
     if attempt.slot is None or attempt.log or not server.caps.has_ram_tier or not server.caps.can_save:
         return None
     cache, start = attempt.cache, server.start(attempt.job, attempt.cache)
@@ -80,9 +88,10 @@ def avoid_a_needless_swap(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision | None:
-    """After a failed restore, places the job again with more room if the pool was full, or else empties the slot.
+    """Returns what to do after a cache file has failed to load, or None if the last step was no such failure.
 
-    The proxy must make that room, since a restore purges no idle slot as a prefill would.
+    If the KV cache that the slots share may have been full, the request is scheduled again with more room. Otherwise
+    its slot is emptied. The proxy must make that room, since a restore evicts no idle slot as a prefill would.
     """
     last = attempt.last
     if last is None or not isinstance(last.step.call, Restore) or not last.failure:
@@ -91,14 +100,20 @@ def recover_from_a_failed_restore(attempt: Attempt, server: Server) -> Decision 
 
 
 def lacked_room(attempt: Attempt, server: Server) -> bool:
-    """True if the last restore may have been refused only because the shared pool is full."""
+    """True if the server may have refused to load a cache file only because the KV cache that its slots share is full.
+
+    It is false once the request has used up its retries.
+    """
     refusals = sum(isinstance(e.step.call, Restore) and bool(e.failure) for e in attempt.job.entries_here())
     is_refused = attempt.log[-1].failure is Failure.REFUSED
     return is_refused and pool.may_be_overfull(server) and refusals <= _RESTORE_RETRIES
 
 
 def file_for(job: Job, reused: int, server: Server) -> Match | None:
-    """Returns the file to restore in place of a state that gives `reused` tokens; None if no file pays and is safe."""
+    """Returns the cache file to restore for a prompt of which the slot already has `reused` tokens, or None.
+
+    A file is returned only if restoring it saves time and cannot lead to a wrong answer.
+    """
     if job.tokens is None or (match := server.best_snapshot(job.scope, job.tokens, len(job.tokens) - 1)) is None:
         return None
     caps, snapshot = server.caps, match.snapshot
@@ -120,9 +135,9 @@ def file_for(job: Job, reused: int, server: Server) -> Match | None:
 
 
 def lost_draft_seconds(job: Job, server: Server) -> float:
-    """Returns the time that a restore for this job is expected to lose in drafts.
+    """Returns the seconds that a request is expected to lose to worse speculative decoding after a restore from a file.
 
-    It is 0 if the request has cut short a prefill for better drafts, since it only gets back the state that it had.
+    It is 0 if the request has interrupted the recomputing of a restored cache, since it only gets back what it had.
     """
     forecast = server.forecasts.of(job.conversation)
     return 0.0 if forecast is not None and forecast.starts_afresh else server.costs.lost_draft_seconds
@@ -145,7 +160,11 @@ def restoring(match: Match, attempt: Attempt, server: Server) -> Plan:
 
 
 def ask_the_slot(attempt: Attempt, server: Server) -> Decision | None:
-    """Starts the prefill if the server may hold as much as a file, in a call that stops if the server reuses less."""
+    """Returns a prefill that tries the server's own cache before a file is restored, or None if that would not pay.
+
+    This is for a server that may hold as much of the prompt as the file. The prefill is aborted if the server reuses so
+    much less that the restore would be quicker.
+    """
     job, costs = attempt.job, server.costs
     assert job.cut_points is not None
     if attempt.has_prefilled or (match := _wanted_file(attempt, server)) is None:
@@ -167,7 +186,11 @@ def _wanted_file(attempt: Attempt, server: Server) -> Match | None:
 
 
 def _is_not_for_ram(attempt: Attempt, server: Server) -> bool:
-    """True if the slot's state is worthless, or is in a file while the RAM cache is slow or too full for it."""
+    """True if a slot's contents are not worth copying to the server's RAM cache.
+
+    That is so if they are of use to nobody, or if a file holds them and the RAM cache is slow, is too full, or is about
+    to be lost in a shutdown.
+    """
     cache = attempt.cache
     is_displaced = server.is_shutting_down or (server.has_company(attempt.job) and not server.fits_ram(cache))
     is_in_file = cache.ending is not Ending.CUT_SHORT and server.is_saved(cache)

@@ -21,9 +21,10 @@ _AWAITED_S = 1.5  # a proof that would take longer is left to a pause
 
 
 def vet(attempt: Attempt, server: Server) -> Procedure:
-    """Allows restores, after running the proof if the model's window needs padding and has not been proved yet.
+    """Turns on the restoring of cache files for a model, and first yields the steps of a test if the model needs one.
 
-    The proof also finds the window's size.
+    A sliding-window model whose files the proxy must pad is tested once, to prove that the server reads them correctly.
+    The test also finds the window's size. Restores stay off if it fails or is put off.
     """
     caps, models = server.caps, server.catalog.models
     assert caps.namespace is not None
@@ -40,9 +41,10 @@ def give_up(why: str, server: Server) -> None:
 
 
 def _prove(attempt: Attempt, server: Server) -> Generator[Decision, None, bool]:
-    """Runs the proof: prefills until a file holds less than the prompt, and tests that file.
+    """Yields the steps that test whether the server correctly restores a padded cache file of a sliding-window model.
 
-    A failed proof turns restores off. Returns False only if the proof is left to a pause.
+    It prefills until a saved file holds less than the whole prompt, then restores that file and saves it again to
+    compare. A failed test turns restores off. Returns False only if the test is put off until the server is idle.
     """
     known, save = server.info.window_tokens, scratch_file(server, tests_window=True)
     results: list[Result | None] = []
@@ -78,10 +80,10 @@ def _prove(attempt: Attempt, server: Server) -> Generator[Decision, None, bool]:
 
 
 def _keep(window: Window, padded: Transferred, longer: Transferred, server: Server) -> None:
-    """Stores a proved window's size, and the fixed bytes and the bytes per token of the model's files.
+    """Stores the size of a model's sliding window, and the fixed bytes and the bytes per token of its cache files.
 
-    The sizes come from two files: `padded` has one more cell in its window, and `longer` has two more tokens outside
-    it.
+    The byte counts come from two test files: `padded` has one more cell in its window, and `longer` has two more tokens
+    outside it.
     """
     per_token = (longer.size_bytes - padded.size_bytes + server.caps.file_growth[1]) / 3
     sizes = longer.size_bytes - per_token * longer.tokens, per_token
@@ -90,9 +92,10 @@ def _keep(window: Window, padded: Transferred, longer: Transferred, server: Serv
 
 
 def _is_for_a_pause(tokens: int, attempt: Attempt, server: Server) -> bool:
-    """True if the proof should wait for a pause, since its prefill would be long or keep a router's request waiting.
+    """True if the test of a sliding-window model's cache files should be put off until the server is idle.
 
-    The prefill's time is estimated from this calibration's speed so far.
+    That is so if the test's prefill would be long, going by the speed of the test prompts so far, or if a request is
+    waiting at a router.
     """
     caps = server.caps
     if (

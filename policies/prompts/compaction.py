@@ -77,7 +77,10 @@ class Summary(NamedTuple):
 
 
 def after_summary(shape: Compaction, history: list[Json], summaries: Sequence[Summary]) -> list[Json]:
-    """Returns the next request's messages, as far as they are known once these summaries have been written."""
+    """Returns the messages that a client is expected to send after it has replaced its history with these summaries.
+
+    The list ends in a placeholder where the messages are no longer known.
+    """
     messages: list[Json] = []
     for part in shape.after:
         if part in ("system", "first"):
@@ -98,7 +101,10 @@ def after_summary(shape: Compaction, history: list[Json], summaries: Sequence[Su
 
 
 def flat_text(shape: Compaction, history: list[Json]) -> str:
-    """Returns the start of the text in which the client will quote its history, however much of the end it keeps."""
+    """Returns the start of the one text in which a client will quote its chat history when it asks for a summary.
+
+    The latest messages are left out, since the client may keep those instead of quoting them.
+    """
     flat = shape.flat
     assert flat is not None
     messages, recent_chars = _around_last_summary(shape, history)[1], 0
@@ -114,7 +120,10 @@ def flat_text(shape: Compaction, history: list[Json]) -> str:
 
 
 def quoted_chars(history: list[Json], asked: str) -> int:
-    """Returns a score, in characters, for how many of a history's user messages a request for a summary quotes."""
+    """Returns a score for how much of a chat history is quoted in the text of a request for a summary.
+
+    The score is the total length of the user messages' opening words that occur in that text.
+    """
     return sum(len(probe) for each in history if each["role"] == "user" and (probe := _probe(each)) in asked)
 
 
@@ -144,7 +153,10 @@ def _is_added(message: Json, shape: Compaction) -> bool:
 
 
 def _text(shape: Compaction, history: list[Json], summaries: Sequence[Summary]) -> str:
-    """Returns the summary as the client passes it on, with the lists of paths that it adds."""
+    """Returns the text of a history's summary as the client will put it into its next prompt.
+
+    That includes the lists of file paths from tool calls that the client appends.
+    """
     earlier, text, split = _around_last_summary(shape, history)[0], summaries[-1].reply["content"], shape.split
     if split is not None and summaries[-1].asked.startswith(split.opening):
         first = summaries[-2].reply["content"] if len(summaries) > 1 else earlier or split.instead_of_first
@@ -161,7 +173,7 @@ def _text(shape: Compaction, history: list[Json], summaries: Sequence[Summary]) 
 
 
 def _around_last_summary(shape: Compaction, history: list[Json]) -> tuple[str, list[Json]]:
-    """Returns the summary with which the history begins, if it has one, and the messages since."""
+    """Returns the text of the earlier summary with which a chat history begins, or "", and the messages after it."""
     messages, made_up = history[system_count(history) :], [part for part in shape.after if isinstance(part, Said)]
     before, _, after = made_up[0].content.partition(_SUMMARY) if made_up else ("", "", "")
     if before and messages and (first := text_of(messages[0].get("content"))).startswith(before):
@@ -170,9 +182,9 @@ def _around_last_summary(shape: Compaction, history: list[Json]) -> tuple[str, l
 
 
 def _divided(shape: Compaction, history: list[Json], summaries: Sequence[Summary]) -> tuple[list[Json], list[Json]]:
-    """Returns the messages that were summed up, and the rest.
+    """Splits a chat history into the messages that a summary replaces and the later ones that the client keeps.
 
-    The rest begins at the first message that no request for a summary quotes.
+    The second list begins at the first message that no request for a summary quotes.
     """
     messages, quoted, at = _around_last_summary(shape, history)[1], "".join(each.asked for each in summaries), 0
     for index, message in enumerate(messages):

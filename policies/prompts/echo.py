@@ -32,7 +32,7 @@ Reminder = tuple[str, str]  # (text, ""), or (start, end) once its text has been
 
 @dataclass(frozen=True, slots=True)
 class Echo:
-    """One client's habits after one kind of reply: a tool call or a final answer."""
+    """How one client changes messages that it sends back, after one kind of reply: a tool call or a final answer."""
 
     keeps_thoughts: bool = True
     keeps_earlier_thoughts: bool = True
@@ -43,7 +43,7 @@ class Echo:
 
 @dataclass(frozen=True, slots=True)
 class Guess:
-    """What the renderer needs for a prompt that has not been sent yet."""
+    """A predicted request that no client has sent yet, with all that is needed to turn it into tokens."""
 
     source: object  # the last request, whose other fields are taken to stay the same
     messages: list[Json]  # the last messages end in `MARK`, where their text is not known
@@ -52,13 +52,19 @@ class Guess:
 
 
 def next_messages(echo: Echo, messages: list[Json], reply: Json) -> list[Json]:
-    """Returns the next request's messages, with stand-ins for the tools' results or the user's next words."""
+    """Returns the messages that a client is expected to send after a reply: the history, the reply, and placeholders.
+
+    The placeholders stand for the tools' results or the user's next words.
+    """
     results = [{"role": "tool", "tool_call_id": call["id"], "content": MARK} for call in reply.get("tool_calls", ())]
     return next_history(echo, messages, reply) + (results or [UNKNOWN])
 
 
 def after_a_stop(shape: Stopped, history: list[Json], begun: Json | None) -> list[Json]:
-    """Returns the next request's messages, once the user has stopped the reply that had `begun` and has typed again."""
+    """Returns the messages that a client is expected to send once its user has stopped a reply and has typed again.
+
+    `begun` is the reply as far as it came, and `shape` says how much of it this client keeps.
+    """
     if shape != "nothing" and begun is not None and begun["content"]:
         # The client may have stopped reading a few tokens before the proxy did, so the text's end is not known.
         kept = {"role": "assistant", "content": begun["content"] + MARK}
@@ -71,7 +77,10 @@ def after_a_stop(shape: Stopped, history: list[Json], begun: Json | None) -> lis
 
 
 def next_history(echo: Echo, messages: list[Json], reply: Json | None = None) -> list[Json]:
-    """Returns the history as the client will send it next: the messages and the reply, without the new messages."""
+    """Returns a chat's messages and its reply, changed as the client is expected to change them when it resends them.
+
+    A client may drop thoughts, remove its temporary reminders, or reformat tool arguments. No new message is appended.
+    """
     history, latest = [], _latest(messages)
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -89,9 +98,10 @@ def next_history(echo: Echo, messages: list[Json], reply: Json | None = None) ->
 
 
 def learn(echo: Echo, before: list[Json], reply: Json, after: list[Json]) -> Echo:
-    """Returns a client's habits, updated from the messages `after`, which followed `before` and its reply.
+    """Returns an updated record of how a client changes old messages and replies when it sends them back.
 
-    After an edit or a retry the habits are returned unchanged.
+    It compares one request's messages, `before`, and their reply with the next request's messages, `after`. After an
+    edit or a retry the record is returned unchanged.
     """
     seen, at, removed, latest = echo, 0, list[str](), _latest(before)
     for index, old in enumerate(before):
@@ -150,7 +160,10 @@ def _texts(content: object) -> list[str]:
 
 
 def _removed(old: object, new: object) -> list[str] | None:
-    """Returns the parts, or the one stretch of text, that a message has lost. None if it changed in another way."""
+    """Compares a message's old and new content, and returns the content parts, or the one stretch of text, now missing.
+
+    Returns None if the content changed in another way.
+    """
     parts, kept = _texts(old), _texts(new)
     if set(kept) <= set(parts):
         return [part for part in parts if part not in kept]
@@ -162,7 +175,11 @@ def _removed(old: object, new: object) -> list[str] | None:
 
 
 def _latest(messages: list[Json]) -> int:
-    """Returns the index at which the last run of user messages begins. Reminders can stand only from there on."""
+    """Returns the index at which a chat's last series of consecutive user messages begins.
+
+    With no user message it is the chat's length. Text that a client adds for one turn, and removes later, can stand
+    only from that index on.
+    """
     index = next((i for i in reversed(range(len(messages))) if messages[i]["role"] == "user"), len(messages))
     while index > 0 and messages[index - 1]["role"] == "user":
         index -= 1

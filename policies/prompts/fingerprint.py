@@ -69,7 +69,7 @@ def system_count(messages: list[Json]) -> int:
 
 
 def chat_fingerprint(chat: Json) -> Fingerprint:
-    """Returns the fingerprint of a chat request.
+    """Returns hashes and sizes of a chat request's system prompt, tools and messages, to compare requests cheaply.
 
     Raises TypeError, KeyError or AttributeError if the messages are not shaped like messages.
     """
@@ -112,7 +112,10 @@ def chat_fingerprint(chat: Json) -> Fingerprint:
 
 
 def raw_fingerprint(text: str) -> Fingerprint:
-    """Returns the fingerprint of a prompt without messages. Whole blocks of its text stand in for messages."""
+    """Returns hashes of a plain-text prompt, one for each whole block of its text, to compare prompts cheaply.
+
+    The blocks take the place that messages have in a chat's hashes.
+    """
     starts = range(0, len(text) - _RAW_BLOCK + 1, _RAW_BLOCK)
     blocks = array("q", [hash(text[start : start + _RAW_BLOCK]) for start in starts] or [hash(text)])
     return Fingerprint(0, 0, 0, blocks, 0, 1, -1, len(text), 0, is_raw=True)

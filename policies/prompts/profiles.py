@@ -54,7 +54,10 @@ class Hints:
 
 
 def parse_profile(data: bytes) -> Profile:
-    """Parses a profile from TOML in UTF-8 or UTF-16. Raises ValueError with the cause if the profile is invalid."""
+    """Returns a client's profile, which describes how that client behaves, parsed from TOML in UTF-8 or UTF-16.
+
+    Raises ValueError with the cause if the profile is invalid.
+    """
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -65,15 +68,18 @@ def parse_profile(data: bytes) -> Profile:
 
 
 def built_in_profiles() -> list[Profile]:
-    """Returns the profiles in `clients/`. `other` comes last, since it is for every client that matches no profile."""
+    """Returns the descriptions of known clients that ship with the proxy, read from the TOML files in `clients/`.
+
+    The one named `other` comes last, since it is for every client that matches no other.
+    """
     paths = sorted(files("policies").joinpath("clients").iterdir(), key=lambda p: (p.name == "other.toml", p.name))
     return [parse_profile(path.read_bytes()) for path in paths]
 
 
 def profile_for(headers: Mapping[str, str], profiles: Sequence[Profile], chat: Json | None = None) -> Profile:
-    """Returns the profile that matches a request's user agent, else its headers, else its text, else the last profile.
+    """Returns the profile of the client that sent a request, going by its user agent, else headers, else text.
 
-    `headers` must ignore the case of names.
+    If none matches, it returns the last of the profiles. `headers` must ignore the case of names.
     """
     agent = headers.get("user-agent", "").lower()
     by_agent = (p for p in profiles if any(_names_agent(part.lower(), agent) for part in p.user_agent))
@@ -104,9 +110,10 @@ def read_hints(profile: Profile, headers: Mapping[str, str], chat: Json | None) 
 
 
 def _asks_for_summary(profile: Profile, chat: Json) -> bool:
-    """True if the request asks for a summary, going by the profile's `summary_prompts`.
+    """True if a chat request asks for a summary of the history, going by the phrases that its client is known to use.
 
-    They are matched against the start of the last part of the first message, and of the user's last message.
+    The phrases are matched against the start of the last content part of the first message, and of the last user
+    message.
     """
     starts = tuple(each.lower() for each in profile.summary_prompts)
     last_users = itertools.islice((each for each in reversed(chat["messages"]) if each["role"] == "user"), 1)
@@ -129,9 +136,10 @@ def _opens_with(openings: tuple[str, ...], chat: Json) -> bool:
 
 
 def _opens_side_request(profile: Profile, chat: Json) -> bool:
-    """True if a chat of at most two messages and no tools begins with one of the profile's `side_openings`.
+    """True if a chat starts like one of its client's automatic side requests, such as the one for a chat title.
 
-    A chat that only quotes such a prompt, or goes on after it, is a person's own.
+    It must also have at most two messages and no tools. A chat that only quotes such a prompt, or goes on after it, is
+    a person's own.
     """
     return len(chat["messages"]) <= 2 and not chat.get("tools") and _opens_with(profile.side_openings, chat)
 

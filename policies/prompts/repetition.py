@@ -31,7 +31,7 @@ class RunWatch:
 
     @property
     def run(self) -> int:
-        """Returns the index of the piece at which the present run began, which identifies the run."""
+        """Returns the index in the stream at which the latest token began to repeat; it identifies that repetition."""
         return self.pieces - self.length
 
     @property
@@ -63,12 +63,18 @@ class RunWatch:
         return Hold.FOR_NOW if self.is_exposed and self.length > 1 else Hold.NO
 
     def clear(self) -> None:
-        """Stops holding back the present run, since a logit check has found it legitimate."""
+        """Marks a stream's present repetition of one token as legitimate, so that its tokens are no longer held back.
+
+        Call it once a check has found that the logits are not NaN.
+        """
         self._is_cleared = True
 
 
 def ends_in_run(text: str) -> bool:
-    """True if the text of a reply that was not streamed ends in a run of what could be one token."""
+    """True if a whole reply's text ends in many repeats of one short string, which could be a single repeated token.
+
+    This is for a reply that was not streamed, whose tokens the proxy has not seen.
+    """
     for width in range(1, _LONGEST_TOKEN_CHARS + 1):
         unit = text[-width:]
         is_all_run = len(text) >= width * _SHORT_RUN and text == unit * (len(text) // width)
@@ -78,8 +84,8 @@ def ends_in_run(text: str) -> bool:
 
 
 def may_end_in_nan(text: str) -> bool:
-    """True if the text's last token or two could be the start of a NaN run.
+    """True if a reply ends in punctuation or a doubled capital letter, as it may when NaN logits have just begun.
 
-    This matters for a reply that was cut off at its limit, before a run could show.
+    This matters for a reply that was cut off at its token limit, before a long repetition could show.
     """
     return bool(text) and (text[-1] in punctuation or (text[-2:] == text[-1] * 2 and text[-1] in ascii_uppercase))

@@ -14,7 +14,10 @@ def pack(ids: Iterable[int] = ()) -> Tokens:
 
 
 def common_prefix(a: _Sequence, b: _Sequence) -> int:
-    """Returns the length of the common prefix. Compares whole blocks, since a Python loop per item is too slow."""
+    """Returns the length of the common prefix of two token arrays or two strings.
+
+    It compares whole blocks, since a Python loop per item is too slow.
+    """
     limit = min(len(a), len(b))
     if a is b:
         return limit
@@ -35,12 +38,15 @@ def has_picture(tokens: Tokens) -> bool:
 
 
 def leading_text(tokens: Tokens) -> Tokens:
-    """Returns the tokens before the first picture."""
+    """Returns a prompt's tokens before its first image, or all of them if it has no image."""
     return pack(itertools.takewhile(lambda token: token >= 0, tokens))
 
 
 def before_picture(tokens: Tokens, end: int) -> int:
-    """Returns the last position up to `end` that follows a text token, or 0, since a prompt must end in text."""
+    """Returns the token position `end`, moved back if need be so that the prompt up to it does not end in an image.
+
+    A prompt must end in text. The result is 0 if no text comes before `end`.
+    """
     while end > 0 and tokens[end - 1] < 0:
         end -= 1
     return end
