@@ -84,4 +84,5 @@ class Baseline:
                 other.cache = SlotCache()
 
     def _idle(self) -> list[Seat]:
-        return [seat for seat in self._seats if seat not in self._running.values()]
+        busy = set(self._running.values())
+        return [seat for seat in self._seats if seat not in busy]

@@ -208,7 +208,11 @@ def _contains(longer: SlotCache, shorter: SlotCache) -> bool:
     """True if the cached state `longer` is known to start with all the tokens of the cached state `shorter`."""
     if shorter.prompt is not None and shorter.prompt is longer.prompt:
         return shorter.held_tokens <= longer.held_tokens and shorter.ending is longer.ending
-    return 0 < shorter.held_tokens == shared_tokens(shorter, Query(longer.known_tokens, len(longer.known_tokens)))
+    start, whole = shorter.known_tokens, longer.known_tokens
+    last = min(len(start), shorter.held_tokens) - 1
+    if not 0 <= last < len(whole) or start[last] != whole[last]:  # one token rules out nearly all, at little cost
+        return False
+    return shorter.held_tokens == shared_tokens(shorter, Query(whole, len(whole)))
 
 
 def _thinned(checkpoints: list[int], own: list[int], step: int) -> list[int]:

@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 
 Tokens: TypeAlias = "array[int]"
 _Sequence = TypeVar("_Sequence", "array[int]", str)
+_SHORT_BLOCK = 16  # so few items are compared faster one by one than by halving
 
 
 def pack(ids: Iterable[int] = ()) -> Tokens:
@@ -21,15 +22,15 @@ def common_prefix(a: _Sequence, b: _Sequence) -> int:
     limit = min(len(a), len(b))
     if a is b:
         return limit
-    same, block = 0, 32
-    while same < limit:
+    same, block = 0, _SHORT_BLOCK
+    while limit - same > _SHORT_BLOCK:
         end = min(same + block, limit)
         if a[same:end] == b[same:end]:
             same, block = end, block * 2
-        elif end - same == 1:
-            break
         else:
             limit, block = end, (end - same) // 2
+    while same < limit and a[same] == b[same]:
+        same += 1
     return same
 
 

@@ -39,8 +39,8 @@ def must_give_way(attempt: Attempt, server: Server) -> bool:
 
     The side request is sent again later, and its client notices nothing.
     """
-    job, entry = attempt.job, attempt.forwarded
-    if not job.is_minor or entry is None or attempt.ticket is None or attempt.verdict is not None:
+    job, is_running = attempt.job, attempt.ticket is not None and attempt.verdict is None
+    if not job.is_minor or not is_running or (entry := attempt.forwarded) is None:
         return False
     if server.now >= job.arrived_at + _PATIENCE_S or job.ended(Verdict.DISPLACED) >= _MAX_RESTARTS:
         return False

@@ -42,6 +42,8 @@ def slots_in_the_way(server: Server) -> dict[Slot, Saving]:
 
     They were left in place until the request had loaded its own state from the server's RAM cache.
     """
+    if not server.caps.shares_pool:
+        return {}
     started = ((attempt.job, attempt.forwarded) for attempt in server.serving() if attempt.ticket is not None)
     loaded = [(job, entry.at) for job, entry in started if entry and entry.start and entry.start.moved_tokens]
     return {

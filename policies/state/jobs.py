@@ -289,8 +289,10 @@ class Attempt(Claim):
 
         With `succeeded`, it skips the calls that failed.
         """
-        found = (entry for entry in reversed(self.log) if entry.step.purpose is purpose)
-        return next((entry for entry in found if not (succeeded and entry.failure)), None)
+        for entry in reversed(self.log):
+            if entry.step.purpose is purpose and not (succeeded and entry.failure):
+                return entry
+        return None
 
     @property
     def reused(self) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,8 +15,8 @@ from policies.prompts.fingerprint import Json
 from proxy.errors import Code, ProxyError
 from proxy.settings import Settings
 
-# About what Python needs for each object or array, each value and each key.
-_PARSED_BYTES = {b"{": 256, b"[": 128, b",": 64, b":": 96}
+_OBJECT_BYTES, _ARRAY_BYTES, _VALUE_BYTES, _KEY_BYTES = 256, 128, 64, 96  # about what Python needs for each
+_PARSED_BYTES = {b"{": _OBJECT_BYTES, b"[": _ARRAY_BYTES, b",": _VALUE_BYTES, b":": _KEY_BYTES}
 _PARSED_LIMIT_BYTES = 256 * 2**20
 _LARGE_BYTES = 2**20
 _Result = TypeVar("_Result")
@@ -109,20 +110,23 @@ def json_text(body: bytes) -> bytes:
 async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
     """Parses a body as a JSON object. Raises ProxyError if it is malformed, too deep or too large.
 
-    A body of many small values takes far more memory than its bytes, so that memory is counted before the parsing.
+    A body of many small values takes far more memory than its bytes. For a large body that memory is counted before the
+    parsing. For any other it is counted afterwards, which is much quicker.
     """
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in body[:2]:
         raise ProxyError(Code.BAD_REQUEST, "the request body is UTF-16 or binary; it must be JSON in UTF-8")
-    text = json_text(body)
-    size = await aside(body, lambda: _values_bytes(text))
-    if len(text) > _LARGE_BYTES:
-        if not text.isascii() or b"\\u" in text:
-            size += 3 * len(text)  # one emoji makes Python store its whole string at four bytes a character
-        if size > (limit := min(settings.max_buffered, max(_PARSED_LIMIT_BYTES, 4 * settings.max_body_size))):
-            flag = "--max-buffered" if limit == settings.max_buffered else "--max-body-size"
-            raise ProxyError(Code.BODY_TOO_LARGE, f"parsing the request body would take over {limit} bytes ({flag})")
+    if len(text := json_text(body)) <= _LARGE_BYTES:
+        fields, size = _parse(text, settings.max_nesting)
+        share.take_estimate(size)
+        return fields
+    size = await asyncio.to_thread(_values_bytes, text)
+    if not text.isascii() or b"\\u" in text:
+        size += 3 * len(text)  # one emoji makes Python store its whole string at four bytes a character
+    if size > (limit := min(settings.max_buffered, max(_PARSED_LIMIT_BYTES, 4 * settings.max_body_size))):
+        flag = "--max-buffered" if limit == settings.max_buffered else "--max-body-size"
+        raise ProxyError(Code.BODY_TOO_LARGE, f"parsing the request body would take over {limit} bytes ({flag})")
     share.take_estimate(size)
-    return await aside(body, lambda: _parse(text, settings.max_nesting))
+    return (await asyncio.to_thread(_parse, text, settings.max_nesting))[0]
 
 
 async def aside(body: bytes, work: Callable[[], _Result]) -> _Result:
@@ -185,7 +189,8 @@ def _values_bytes(text: bytes) -> int:
     return size
 
 
-def _parse(text: bytes, max_nesting: int) -> Json:
+def _parse(text: bytes, max_nesting: int) -> tuple[Json, int]:
+    """Parses a JSON object, and returns it with an estimate of its bytes in memory, not counting its strings' text."""
     too_deep = f"the request body nests deeper than {max_nesting} levels (--max-nesting)"
     try:
         value = msgspec.json.decode(text)  # orjson would first reserve twelve times the text's size
@@ -195,16 +200,11 @@ def _parse(text: bytes, max_nesting: int) -> Json:
         raise ProxyError(Code.BAD_REQUEST, too_deep) from None
     if not isinstance(value, dict):
         raise ProxyError(Code.BAD_REQUEST, "the request body must be a JSON object")
-    if _is_deeper(value, max_nesting):
-        raise ProxyError(Code.BAD_REQUEST, too_deep)
-    return value
-
-
-def _is_deeper(value: Json, limit: int) -> bool:
     level: list[Any] = [value]
-    for _ in range(limit):
-        children = (parent.values() if type(parent) is dict else parent for parent in level)
-        level = [child for siblings in children for child in siblings if type(child) in (dict, list)]
-        if not level:
-            return False
-    return True
+    size = 0
+    for _ in range(max_nesting):
+        children = [*chain.from_iterable(parent.values() if type(parent) is dict else parent for parent in level)]
+        size += len(level) * _OBJECT_BYTES + len(children) * (_VALUE_BYTES + _KEY_BYTES)
+        if not (level := [child for child in children if type(child) is dict or type(child) is list]):
+            return value, size
+    raise ProxyError(Code.BAD_REQUEST, too_deep)

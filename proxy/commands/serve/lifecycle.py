@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import threading
 from pathlib import Path
@@ -57,6 +58,7 @@ async def run(settings: Settings, managed: ManagedServer | None) -> None:
             await asyncio.wait(contacts, timeout=_FIRST_CONTACT_S)
         else:
             app.fleet.upstreams[0].manage(managed.restart, managed.is_settled)
+        gc.freeze()  # what has been imported stays for good, so the garbage collector need not walk it again
         addresses = await _listen(app, stack)
         if managed is not None:
             llama = Llama(session, managed.url, bearer(settings.upstream_api_key), secret=secret)
