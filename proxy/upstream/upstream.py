@@ -11,20 +11,18 @@ from yarl import URL
 
 from policies.calls import HEALTH_PROMPT
 from policies.events import ServerConnected, ServerLost
-from policies.flags.settings import ServerSettings
 from policies.views import Feature, Loss, LossKind
 from proxy import clock
 from proxy.errors import Code, ProxyError
 from proxy.llama.client import Llama, Malformed, Refused, ServerError, Silent, Unreachable, typed
-from proxy.llama.model_files import local_server
 from proxy.llama.replies import Model, Models, ModelStatus, Props
 from proxy.settings import Settings
 from proxy.telemetry.logs import log, warn_once
 from proxy.upstream.access import DENIED, Access
 from proxy.upstream.connection import Connection
 from proxy.upstream.driver import Driver
+from proxy.upstream.inspection import inspect_model
 from proxy.upstream.model_gate import ModelGate
-from proxy.upstream.provenance import Unproven, establish
 from proxy.upstream.tokenizer import LocalTokenizer
 
 _POLL_S = 1.0
@@ -359,39 +357,15 @@ class Upstream:
         if (previous := self._connections.get(model)) and any(reading.task_id is not None for reading in readings):
             await asyncio.sleep(previous.busy_until - clock.now())
             readings, _ = await connection.read_slots()
-        info = await connection.read_info(self.index, self._settings.ubatch, self._given_settings(model))
-        if info.can_save and Feature.SNAPSHOTS not in self._settings.without:
-            await self._establish_files(connection, is_fresh=all(reading.task_id is None for reading in readings))
-        identity = (*info.identity, connection.provenance.labels)
-        info = replace(
-            info, identity=identity, is_private=self._settings.server is not None, is_in_router=model is not None
+        words, is_fresh = self._status(model).args if model else (), all(each.task_id is None for each in readings)
+        info = await inspect_model(
+            connection, self.index, words, self._settings, self._driver.labels, is_fresh=is_fresh
         )
         self._connections[model], self.only_relays = connection, None
         self._was_connected = self.health is Health.READY  # requests can come now, and wait for the model's test
         await self._driver.connect(connection, ServerConnected(connection.id, info, readings))
         log.info("connected", upstream=connection.label, slots=len(readings), context=info.context_tokens)
         return connection
-
-    async def _establish_files(self, connection: Connection, *, is_fresh: bool) -> None:
-        model, labels = connection.llama.model, self._driver.labels
-        process = await asyncio.to_thread(local_server, self.url, model, is_own=self._settings.server is not None)
-        words = self._status(model).args if model else ()
-        try:
-            connection.provenance = await establish(
-                labels, connection.props, connection.adapters, process, words=words, is_fresh=is_fresh
-            )
-        except Unproven as why:
-            warn_once(
-                "snapshots last until the model is unloaded", connection.label, upstream=connection.label, why=str(why)
-            )
-
-    def _given_settings(self, model: str | None) -> ServerSettings | None:
-        if model is None:
-            return self._settings.server
-        words, own = self._status(model).args, self._settings.server
-        if words and own is not None and not own.is_set("--cache-idle-slots"):
-            words = [word for word in words if word != "--no-cache-idle-slots"]  # the proxy has added it
-        return ServerSettings.read(words, {}).under(own) if words else None
 
     async def _await_health(self, model: str | None) -> None:
         while True:
