@@ -44,6 +44,7 @@ class Access:
                 unauthorized = refusal
                 self.is_needed = self.is_known = True
                 if credentials and credentials == self._own:
+                    self._accepted_at.pop(key_digest(credentials), None)
                     url = self._anonymous.url
                     warn_once("upstream refuses --upstream-api-key", url, upstream=url, why=_KEY_FILE_HINT)
             else:

@@ -88,3 +88,9 @@ def test_a_gateway_that_forbids_all_but_the_openai_routes_is_only_relayed(rig):
         proxy = rig.proxy(tap)
         assert proxy.post(CHAT, talk("a", 5).body()).ok
         assert proxy.get("/usher/status").status_code == 401
+
+
+def test_a_key_that_the_server_refuses_opens_nothing_by_being_the_proxys_own(rig):
+    server, proxy = rig.pair("tiny-dense", "--api-key", "alice", proxy_flags=["--upstream-api-key", "revoked"])
+    server.kill()  # so that it cannot be asked again
+    assert proxy.get("/usher/status", headers=key("revoked")).status_code == 401
