@@ -158,7 +158,7 @@ class ServerCommand:
 
     def default_of(self, flag: str) -> int | None:
         """Returns the number that the server's `--help` gives as a flag's default, or None if it gives none."""
-        return int(found[1]) if (found := re.search(rf"{flag}\b.*default: (\d+)", self._usage)) else None
+        return int(found[1]) if (found := re.search(rf"{flag}(?![\w-]).*default: (\d+)", self._usage)) else None
 
     @property
     def offered_flags(self) -> set[str]:

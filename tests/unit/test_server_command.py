@@ -82,3 +82,8 @@ def test_on_windows_a_folder_gets_a_name_in_ascii(monkeypatch, user, short, work
     monkeypatch.setattr(system, "SERVER_NEEDS_ASCII_FOLDERS", True)
     monkeypatch.setattr(system, "short_path", lambda path: Path(str(path).replace(user, short)))
     assert spelled_for_server(folder, Path(working_folder)) == expected
+
+
+def test_a_flags_default_is_not_that_of_a_longer_flag(tmp_path):
+    usage = r"echo '--threads-batch N (default: 8)'; echo '--threads N (default: 4)'"
+    assert ServerCommand([script(tmp_path / "llama-server", usage)]).default_of("--threads") == 4
