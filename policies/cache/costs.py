@@ -170,6 +170,15 @@ class Costs:
     def prefill_seconds(self, tokens: int) -> float:
         return tokens * (self.seconds_per_prompt_token or self.assumed_seconds_per_prompt_token)
 
+    def small_batch_seconds(self, tokens: int, seconds: float, unshortened_tokens: int) -> float:
+        """Returns what a prefill that was shortened to `tokens`, and took `seconds`, lost by being a small batch.
+
+        The server computes a small batch the way it does a reply. On some builds that takes as long as a batch of ten
+        times the tokens, so shortening a prefill can gain much less than the count of tokens suggests.
+        """
+        excess_s = seconds - self.prefill_seconds(tokens) - self.call_seconds
+        return excess_s if tokens < _SHORT_PREFILL_TOKENS.start <= unshortened_tokens and excess_s > _NOISE_S else 0.0
+
     def swap_seconds(self, tokens: int, now: float) -> float:
         """Returns the expected seconds to copy so many tokens' state between a slot and the server's RAM cache.
 

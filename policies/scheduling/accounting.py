@@ -59,6 +59,11 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
     ahead = max(0, gain if bet is Move.ASIDE else min(job.bill.ahead_tokens[0], gain))
     seconds = _seconds_by_move(attempt, turn, gain - ahead, server)
     seconds[bet] += costs.prefill_seconds(ahead)
+    if gain > 0 and not attempt.had_company:
+        small_s = costs.small_batch_seconds(
+            job.size_tokens - ours, answer.prefill_seconds or 0, job.size_tokens - theirs
+        )
+        seconds[max(seconds, key=seconds.__getitem__)] -= small_s
     seconds[Move.EXTEND] += (coalesced_s := _coalesced_seconds(attempt, job.size_tokens - theirs, server))
     _book(job, seconds, gate.allowance_seconds(job.size_tokens - theirs, server), server)
     drafts_s = _lost_draft_seconds(attempt, answer, server)

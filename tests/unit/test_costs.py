@@ -35,6 +35,14 @@ def test_the_fixed_cost_of_a_call_is_told_from_the_cost_of_its_tokens():
     assert costs.prefill_seconds(3200) == pytest.approx(10, rel=0.1)
 
 
+def test_a_shortened_prefill_is_charged_for_a_slow_small_batch():
+    costs = costs_of_a_gpu()
+    assert costs.small_batch_seconds(40, 1.02, 2000) == pytest.approx(1)
+    assert costs.small_batch_seconds(40, 0.05, 2000) == 0  # that is within the noise
+    assert costs.small_batch_seconds(40, 1.02, 60) == 0  # the server alone would have had a small batch too
+    assert costs.small_batch_seconds(400, 1.02, 2000) == 0
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, 3000), st.lists(st.integers(2, 9), max_size=80), st.integers(0, 80))
 def test_common_prefix(length, tail, other_length):
