@@ -158,9 +158,10 @@ def _note_the_reference_from_its_file(attempt: Attempt, server: Server) -> Decis
 
 
 def _clear(attempt: Attempt, server: Server) -> Decision | None:
-    """Returns the steps that empty a slot, or None if the task is not to empty it or has already tried to.
+    """Plans the server calls that empty a slot, for a background job that is to free it. Returns None for other jobs.
 
-    A cache that is still of use goes to the server's RAM cache first, as it would with no proxy.
+    It also returns None once the job has tried. If the slot's conversation may come back and was not saved to a file,
+    it first goes to the server's RAM cache, as it would with no proxy.
     """
     cache = attempt.cache
     if not attempt.job.saving.erases or attempt.find(Purpose.ERASE) or attempt.find(Purpose.SCRUB):

@@ -84,9 +84,10 @@ def _recompute_after_nan(attempt: Attempt, server: Server) -> Decision | None:
 
 
 def _coalesce_without_a_pin(attempt: Attempt, server: Server) -> Decision | None:
-    """Returns one prefill that puts a prompt's many short messages into whole batches, where the server picks the slot.
+    """Plans to prefill a chat of many short messages in whole batches, for a request whose slot the server will choose.
 
-    Returns None if that is not needed, if a step was already taken, or if another request could take that slot.
+    Some builds would give each message a batch of its own. Returns None if there is no gain, if the request has already
+    made a call, or if another request could take the prefilled slot first.
     """
     is_alone = len(server.table.claims) == 1 and not server.queue
     is_steerable = is_alone and server.caps.similarity and not attempt.job.change.keeps_later_messages
@@ -96,10 +97,10 @@ def _coalesce_without_a_pin(attempt: Attempt, server: Server) -> Decision | None
 
 
 def _steer_on_a_server_that_clears(attempt: Attempt, server: Server) -> Decision | None:
-    """Returns a prefill that leads the server to the chosen slot, for a request that cannot carry `id_slot`.
+    """Plans to prefill a request's prompt in the slot that the proxy chose, so that the server picks that slot too.
 
-    This is only for a server that clears idle slots. It keeps the request away from the server's RAM cache, which it
-    must not use. The request runs alone for that. Returns None in any other case.
+    This is for an API in which a request cannot name its slot, on a server that moves idle slots to its RAM cache.
+    There the server might otherwise load a cached state that this request must not use. Returns None in any other case.
     """
     job = attempt.job
     assert job.cut_points is not None
@@ -110,10 +111,10 @@ def _steer_on_a_server_that_clears(attempt: Attempt, server: Server) -> Decision
 
 
 def _leave_it_to_the_server(attempt: Attempt, server: Server) -> Decision | None:
-    """Returns the step that forwards a request with no further preparation where that is best, or else None.
+    """Plans to forward a request at once where the server's own caching does best, and otherwise returns None.
 
-    It is best if the server picks the slot or clears idle slots, if the client named a slot whose contents are unknown,
-    or if `--cache-reuse` may shift the cached tokens.
+    That is so if the server picks the slot or clears idle slots. It is also so if the client named a slot whose
+    contents are unknown, or if `--cache-reuse` may shift the cached tokens, unless reusing that state could be unsafe.
     """
     caps = server.caps
     if _has_no_pin(attempt, server) or caps.clears_idle_slots:

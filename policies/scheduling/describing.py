@@ -21,7 +21,7 @@ _UNTESTED = "the model has not been tested yet, which needs a slot that nobody u
 
 
 def describe_job(job: Job, server: Server | None, *, is_answered: bool = False) -> JobView:
-    entries = [entry for attempt in job.attempts for entry in _entries(attempt)]
+    entries = _entries(job)
     attempt = job.attempts[-1] if job.attempts else None
     answer = (attempt and attempt.answer) or Answered()
     is_unassigned = attempt is not None and server is not None and server.table.is_unassigned(attempt)
@@ -66,7 +66,7 @@ def open_miss(job: Job, view: JobView, server: Server | None) -> tuple[Miss, Exc
     The miss comes with an excerpt of where the prompt changed, if that is known. The result is None if there is no
     miss.
     """
-    entries = [entry for attempt in job.attempts for entry in _entries(attempt)]
+    entries = _entries(job)
     circumstances = _circumstances(job, entries, 0, view.prefilled_tokens, view.prefill_seconds, server)
     if circumstances is None or (miss := explain(circumstances)) is None:
         return None
@@ -115,8 +115,9 @@ def _state(slot: Slot) -> SlotState:
     return SlotState.EMPTY if slot.cache.is_empty else SlotState.WARM if slot.cache.is_live else SlotState.SPARE
 
 
-def _entries(attempt: Attempt) -> list[Entry]:
-    return [*attempt.log, *(attempt.check.entries_here() if attempt.check else ())]
+def _entries(job: Job) -> list[Entry]:
+    """Returns the calls that all of a job's tries have made to a server, with those of their checks for NaN."""
+    return [entry for each in job.attempts for entry in (*each.log, *(each.check.entries_here() if each.check else ()))]
 
 
 def _steps(entries: list[Entry]) -> tuple[str, ...]:

@@ -64,7 +64,7 @@ def list_all(folder: Path) -> None:
 @snapshots.command()
 @_slot_dir
 def clear(folder: Path) -> None:
-    """Delete them all. Other files in the folder stay."""
+    """Delete every snapshot in the folder. Other files stay."""
     # The files are listed before the rows are read, since a running proxy writes a snapshot's row before its file.
     files = {path.name for path in folder.glob("*.bin") if OWN_FILE.fullmatch(path.name) and path.is_file()}
     with _opened(folder, discards_damaged=True) as index:

@@ -40,10 +40,10 @@ class Result:
         ]
 
     def over_new(self, role: str | None = None) -> float:
-        """Returns the prompt tokens that requests waited to have prefilled, divided by the tokens that were new.
+        """Returns how many times more tokens the requests waited for than a perfect cache would have had to prefill.
 
-        A request's new tokens are those from its last message on, which no cache could have held. The first request is
-        left out. With `role`, only the requests whose last message has that role count. With none, it is NaN.
+        A perfect cache prefills only a request's last message. The first request is left out, and `role` keeps only the
+        requests whose last message has that role. The result is NaN if no request is left.
         """
         later = [each for each in self.replies[1:] if each.new_tokens]
         later = [each for each in later if role in (None, each.body["messages"][-1]["role"])]
