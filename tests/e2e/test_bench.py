@@ -1,5 +1,7 @@
+import re
 import subprocess
 import time
+from dataclasses import replace
 
 import orjson
 import psutil
@@ -7,7 +9,11 @@ import pytest
 
 from proxy.addresses import free_port
 from proxy.commands.bench import workloads
+from proxy.commands.bench.arms import FreshServer
+from proxy.commands.bench.compare import Trial, compare
 from proxy.commands.bench.measure import run_workload
+from proxy.commands.bench.report import print_table
+from proxy.commands.bench.survey import survey
 from tests.rig.processes import USHER, Server
 
 pytestmark = pytest.mark.slow
@@ -97,6 +103,19 @@ def test_a_command_gets_a_table_a_report_and_a_plot(rig):
     assert all(f"{row['prefilled']:,}" in run.stdout for row in rows.values())
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert list(rig.slot_dir.iterdir()) == []
+
+
+@pytest.mark.parametrize("build", ["b11434"])
+def test_the_gain_of_a_working_day_stands_in_the_table(rig, capsys):
+    arms = FreshServer(rig.server_command("tiny-qwen", "-np", "1"))
+    day = workloads.workday(user_messages=3, tool_steps=1, system_tokens=300, reply_tokens=16, pause_s=2)
+    with arms.direct() as stage:
+        day = replace(day, voice=survey(stage, ["workday"], 0).voice)
+    direct, usher = rows = compare([Trial(day, "direct", arms.direct), Trial(day, "usher", arms.proxied)])
+    assert 1 <= usher.over_floor < direct.over_floor and usher.waited < 0.8 * direct.waited
+    print_table(rows)
+    shown = capsys.readouterr().out
+    assert all(re.search(rf"{row.arm} +{row.waited:,} +{row.over_floor:.2f} ", shown) for row in rows)
 
 
 @pytest.mark.extended

@@ -4,11 +4,14 @@ import asyncio
 import os
 import shutil
 import sqlite3
+import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from proxy import system
 from proxy.llama.model_files import LocalServer
 from proxy.llama.replies import Adapter, Props
 from proxy.llama.server_command import Invocation
@@ -136,3 +139,10 @@ async def test_an_earlier_release_can_still_read_the_index(folder):
     assert database.execute("PRAGMA user_version").fetchone() == (5,)
     assert len(database.execute("SELECT * FROM models").description) == 8
     database.close()
+
+
+def test_a_file_that_was_written_just_before_a_process_is_older_than_it(tmp_path):
+    for _ in range(20):
+        (path := tmp_path / "model.gguf").write_text("weights")
+        with psutil.Popen(["cat"], stdin=subprocess.PIPE) as process:
+            assert path.stat().st_ctime < system.started_at(process) <= time.time() + TICK_S
