@@ -27,6 +27,7 @@ tiny-gemma4   Gemma 4 architecture: a window, and last layers that share the cac
 tiny-assistant  Its draft model, which reads its cache.
 
 `tiny-wide` is like `swa`, with 128 layers of 64 heads. Its state takes 2 MiB a token, or 4 MiB in 32 bits.
+`tiny-qwen-slow` and three others like it have the tiny model's state, and compute for long enough to be timed.
 """
 
 from collections.abc import Callable
@@ -125,6 +126,10 @@ TINY = {
         f"{_THINK} <arg_key> </arg_key> <arg_value> </arg_value>",
     ),
 }
+TINY |= {
+    f"{name}-slow": replace(TINY[name], size=replace(TINY_SIZE, ffn=16384))
+    for name in ("tiny-qwen", "tiny-mtp", "tiny-gemma", "tiny-glm")
+}
 
 
 def model_path(name: str) -> Path:
@@ -183,7 +188,7 @@ def tiny_model(path: Path) -> None:
     tensors = random_tensors(tokens, recipe.size, LAYOUTS[recipe.arch](out, recipe.size))
     if recipe.has_mtp:
         out.add_nextn_predict_layers(1)
-        tensors |= next_token_head(TINY_SIZE)
+        tensors |= next_token_head(recipe.size)
     if recipe.arch.startswith("gemma4"):
         tensors["rope_freqs.weight"] = np.ones(HEAD // 2)
     if recipe.arch == "gemma4-assistant":

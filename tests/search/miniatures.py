@@ -23,10 +23,12 @@ class Miniature:
     setup: Setup
     options: str  # of `usher run`
     keeps_thoughts: bool
+    is_slow: bool = False  # True takes a model whose prefill outweighs the calls around it, for timing
 
     @property
     def model(self):
-        return "tiny-mtp" if self.setup.drafter == "mtp" else _MODELS[self.setup.machine.memory]
+        name = "tiny-mtp" if self.setup.drafter == "mtp" else _MODELS[self.setup.machine.memory]
+        return f"{name}-slow" if self.is_slow else name
 
     def flags(self, folder, model_path):
         """Writes the template into `folder`. The model is its own draft model."""

@@ -6,6 +6,7 @@ wrong state shows in the model's own log-probabilities at the reply's start.
 
 import functools
 import tempfile
+import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,7 @@ class Played:
     idle: list  # the server's tasks between the client's previous request and this one
     own: list  # those from this request's start, the last of which answered it
     has_paused: bool
+    seconds: float | None = None  # from a lone request's start to its reply's end
 
 
 class Arm:
@@ -67,7 +69,9 @@ class Arm:
             return
         tasks = self.log.update().tasks
         start, body = len(tasks), self.client.body(request)
+        began = time.perf_counter()
         heard, end = self.client.ask(self.front, request), start
+        seconds = time.perf_counter() - began
 
         def answered():
             self.log.update()
@@ -75,7 +79,8 @@ class Arm:
 
         if not heard.error:
             end = eventually(answered)
-        self.played[request] = Played(heard, tasks[self._tasks_seen : start], tasks[start:end], self._has_paused)
+        idle, own = tasks[self._tasks_seen : start], tasks[start:end]
+        self.played[request] = Played(heard, idle, own, self._has_paused, seconds)
         self._tasks_seen, self._has_paused = end, False
         self._after_request(request, body)
 
