@@ -15,7 +15,7 @@ class Turn:
     start: Start | None = None  # None while it waits for a slot
     moved_tokens: int = 0  # tokens moved between slots and the RAM cache before it could start
     is_answered: bool = False
-    is_exact: bool = True  # False if its slot held a prefill that was cancelled at an unknown point
+    is_exact: bool = True  # False if it started from what a cancelled request had left, which is not known exactly
 
 
 class Baseline:
@@ -24,7 +24,6 @@ class Baseline:
         self._seats = [Seat() for _ in range(caps.info.slot_count)]
         self._running: dict[Turn, Seat] = {}
         self._deferred: list[Turn] = []
-        self._abandoned: set[Seat] = set()  # slots whose last request left at an unknown point of its prefill
 
     def has_in_a_slot(self, cache: SlotCache) -> bool:
         """True if the server, had it run without the proxy, would still have this cached prompt in an idle slot."""
@@ -60,14 +59,16 @@ class Baseline:
         """
         cache, ending = self._running[turn].cache, Ending.CUT_SHORT if reply is None else Ending.REPLY
         self._model.compute(cache, turn.query, reused, ending, reply or 0)
-        cache.prompt, turn.is_answered = prompt, reply is not None
+        cache.prompt, turn.is_answered = prompt, True
 
     def leave(self, turn: Turn, now: float) -> None:
+        """Frees a request's slot. If it ends with no answer, an unknown part of its prompt stays in that slot."""
         if (seat := self._running.pop(turn, None)) is None:
             self._deferred.remove(turn)
             return
         seat.used_at = now
-        (self._abandoned.discard if turn.is_answered else self._abandoned.add)(seat)
+        if turn.start is not None and not turn.is_answered:
+            self._model.compute(seat.cache, turn.query, turn.start.reused, Ending.CUT_SHORT)
         if self._deferred:
             self.arrive(self._deferred.pop(0))
 
@@ -75,7 +76,6 @@ class Baseline:
         seat = self._running[turn] = self._model.pick(turn.query, idle)
         turn.start = self._model.launch(turn.query, seat, is_pinned=False)
         turn.moved_tokens, turn.is_exact = turn.start.moved_tokens, seat.cache.ending is not Ending.CUT_SHORT
-        turn.is_exact &= seat not in self._abandoned or turn.start.swaps
         for other in (other for other in idle if other is not seat and self._caps.would_cache_idle_slots):
             entries = set(self._model.ram)
             self._model.store(other.cache)

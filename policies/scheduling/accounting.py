@@ -90,6 +90,8 @@ def _reused_alone(turn: Turn, attempt: Attempt, answer: Answered, server: Server
     reused = first.result.reused_tokens if isinstance(first.result, Prefilled) else answer.reused_tokens
     is_alike = first.start is None or abs(first.start.reused - start.reused) <= MIN_GAIN_TOKENS or not turn.is_exact
     is_alike |= attempt.job.before.was_shifted  # the model does not follow context shifts
+    # Where the server had far more cached than the simulation knew of, it would probably have had that alone too.
+    is_alike |= first.start is not None and (reused or 0) > 2 * first.start.reused + MIN_GAIN_TOKENS
     is_known = reused is not None and (first is attempt.forwarded or not first.failure)
     return reused or 0 if is_alike and is_known else start.reused
 

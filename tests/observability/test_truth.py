@@ -41,6 +41,17 @@ def test_while_four_agents_run_no_record_takes_a_miss_back(rig):
     assert proxy.last_request()["miss"] is None
 
 
+def test_what_a_cancelled_request_has_prefilled_is_not_booked_as_a_gain(rig):
+    _, proxy = rig.pair("dense", "-np", "1")
+    talk("earlier", 200).send(proxy)
+    agent = talk("agent", 1000)
+    with Stream(proxy, agent) as cancelled:
+        cancelled.read(2)
+    assert agent.say("again").send(proxy).timings["cache_n"] > 1000
+    proxy.last_request()
+    assert proxy.status()["saved"]["tokens"] == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("build", ["b11434"])
 def test_the_proxys_own_loss_is_named_and_booked_as_a_loss(rig):
