@@ -105,3 +105,26 @@ def test_what_is_not_a_log_is_refused(content, message, tmp_path):
     result = CliRunner().invoke(doctor, ["--log", str(path)])
     assert result.exit_code == 1
     assert message in result.stderr
+
+
+def logged_turn(size, prefilled=None, similarity=None, kept=1.0):
+    """Returns the lines of one request at the default verbosity. Without `prefilled`, it was cancelled."""
+    choice = f"LCP similarity, f_sim_best = {similarity} (> 0.100 thold), f_keep = {kept}" if similarity else "LRU"
+    lines = [f"selected slot by {choice}", "processing task, is_child = 0"]
+    lines += [f"prompt eval time = {prefilled}.00 ms / {prefilled} tokens"] * bool(prefilled)
+    lines += [f"stop processing: n_tokens = {size}, truncated = 0"]
+    return "".join(f"I slot release: id  0 | task 1 | {line}\n" for line in lines)
+
+
+def test_cancelled_requests_are_not_passed_as_clean():
+    report = read(logged_turn(2000, 2000) + logged_turn(2000, None, 0.2, 0.2) * 3)
+    assert "deep-rollbacks" in report.not_checked
+    assert "Another 3 requests ended early" in report.found["cold-prompts"]["summary"]
+
+
+def test_an_edit_in_the_first_request_of_a_logs_tail_is_found():
+    assert read(logged_turn(2000, 1600, 0.2, 0.2)).found["deep-rollbacks"]["measurement"]["tokens"] == 1600
+
+
+def test_a_conversation_that_came_back_from_the_ram_cache_is_no_rollback():
+    assert "deep-rollbacks" in read(logged_turn(7000, 7000) + logged_turn(1600, 400, 0.35, 0.08)).passed

@@ -9,6 +9,7 @@ from proxy.commands.doctor.report import Finding, NotChecked, Outcome, Passed
 _NUMBER = r"(\d+(?:[.,]\d+)?)"
 _SLOT = re.compile(r"(?:\[(\d+)\] .*)?\bid\s+(\d+) \| task -?\d+ \|")  # a router puts each model's port first
 _SIMILARITY = re.compile(rf"sim_best = {_NUMBER}")
+_KEPT = re.compile(rf"f_keep = {_NUMBER}")
 _TIMING = re.compile(rf"(prompt )?eval time =\s+{_NUMBER} ms /\s+(\d+) tokens")
 _HELD = re.compile(r"stop processing: n_(?:tokens|past) = (\d+)")
 _OVERFLOW = re.compile(r"send_error.*(exceeds the available context size|Context size has been exceeded)")
@@ -22,6 +23,7 @@ class _Turn:
     last_line: int = 0
     held_before: int = 0  # the tokens that its slot held before this turn
     similarity: float | None = None  # the share of its prompt that the slot held, if it was picked for that
+    kept: float = 0.0  # the share of its slot's tokens that its prompt had in common with them
     prefilled: int = 0
     prefill_s: float = 0.0
     generated: int = 0
@@ -35,14 +37,20 @@ class _Turn:
     def shared(self) -> int:
         return round((self.similarity or 0) * self.size)
 
+    @property
+    def noise_tokens(self) -> float:
+        return _FEW_TOKENS + _ROUNDING * self.size
+
     def changed(self) -> int:
         """Returns how many of its slot's cached tokens a logged request lost because its prompt differs from them.
 
         The count is at most the number of prompt tokens after the first difference. It is 0 unless the server chose the
-        slot for its similarity to the prompt.
+        slot for its similarity to the prompt, and also if the server then found more of the prompt in its RAM cache.
         """
-        known = max(self.shared, self.reused)
-        return min(self.held_before - known, self.size - known) if self.similarity is not None else 0
+        if self.similarity is None or self.reused > self.shared + self.noise_tokens:
+            return 0
+        held = self.held_before or (round(self.shared / self.kept) if self.kept else 0)  # a log can start midway
+        return min(held, self.size) - max(self.shared, self.reused)
 
     def rolled_back(self) -> int:
         """Returns how many tokens of a logged request were prefilled although its slot held those same tokens."""
@@ -65,8 +73,9 @@ _KINDS: tuple[tuple[Callable[[_Turn], int], str, str, str, str], ...] = (
     (
         _Turn.rolled_back,
         "missing-checkpoints",
-        "prefilled tokens that their slot held, because the model could go back only to an earlier checkpoint",
-        f"{_RUN} saves shared prefixes. If long conversations are hit, also raise --ctx-checkpoints.",
+        "prefilled tokens that their slot held, for lack of a checkpoint or because the client turned caching off",
+        f"{_RUN} saves shared prefixes. If a hybrid or sliding-window model is hit in long conversations, "
+        "also raise --ctx-checkpoints.",
         "Every prompt reused what its slot held of it.",
     ),
     (
@@ -86,6 +95,7 @@ class Turns:
         self._held: dict[tuple[str, ...], int] = {}
         self._slot: tuple[str, ...] = ()  # older builds print a turn's timings on lines that name no slot
         self._overflows: list[int] = []
+        self._untimed = 0  # requests that were cancelled or failed, for which the server logs no timings
 
     def read(self, number: int, line: str) -> None:
         if _OVERFLOW.search(line):
@@ -96,6 +106,8 @@ class Turns:
             turn = self._running[self._slot] = _Turn(number, held_before=self._held.get(self._slot, 0))
             if match := _SIMILARITY.search(line):
                 turn.similarity = _float(match[1])
+            if match := _KEPT.search(line):
+                turn.kept = _float(match[1])
         elif "processing task" in line:
             self._running.setdefault(self._slot, _Turn(number))
         elif (match := _TIMING.search(line)) and (running := self._running.get(self._slot)):
@@ -108,6 +120,8 @@ class Turns:
             if (ended := self._running.pop(self._slot, None)) and ended.prefilled:
                 ended.size, ended.last_line = int(match[1]) - max(0, ended.generated - 1), number
                 self._turns.append(ended)
+            elif ended:
+                self._untimed += 1
 
     def running_at(self, line: int) -> _Turn | None:
         """Returns the request that was running at this line of the server's log, or None.
@@ -118,8 +132,12 @@ class Turns:
 
     def outcomes(self) -> Iterator[Outcome]:
         all_s = sum(turn.prefill_s for turn in self._turns)
+        left_out = f"{self._untimed} requests ended early, and the log does not say what they prefilled"
         for tokens_of, name, happened, fix, all_well in _KINDS:
-            hit = [turn for turn in self._turns if tokens_of(turn) > _FEW_TOKENS + _ROUNDING * turn.size]
+            hit = [turn for turn in self._turns if tokens_of(turn) > turn.noise_tokens]
+            if not hit and self._untimed:
+                yield NotChecked(name, f"{left_out}; the {len(self._turns)} that finished show no sign of this")
+                continue
             if not hit:
                 yield Passed(name, all_well) if self._turns else NotChecked(name, "the log holds no finished request")
                 continue
@@ -128,7 +146,7 @@ class Turns:
             summary = (
                 f"{len(hit)} of {len(self._turns)} prompts {happened}. That took {seconds:,.1f} s of the "
                 f"{all_s:,.1f} s of prefill, for {tokens:,} tokens. The worst took {worst_s:,.1f} s (line {line})."
-            )
+            ) + f" Another {left_out}." * bool(self._untimed)
             measurement = {"count": len(hit), "tokens": tokens, "worst_s": worst_s, "worst_line": line}
             yield Finding(name, "note" if tokens_of is _Turn.cold else "slow", summary, fix, measurement, seconds)
         yield self._overflow_outcome()
