@@ -124,6 +124,10 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     database = sqlite3.connect(path, timeout=_BUSY_S)
     try:
         database.executescript(_TABLES)
+        if database.execute("PRAGMA quick_check").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("the file is damaged")
+        with database:
+            database.execute("DELETE FROM days WHERE false")  # this fails if the file cannot be written
     except sqlite3.Error:
         database.close()
         raise

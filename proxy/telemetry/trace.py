@@ -64,6 +64,8 @@ class Trace:
 
         The kind is "waited", named by what the client waited for, or "gained" or "lost", named by the proxy's feature.
         """
+        if self.is_relayed:  # the proxy has done nothing for it, and cannot tell what its prefill was for
+            return
         job, miss = self.job, self.job.miss
         generating = (span for span in job.spans if span.phase is Activity.GENERATE)
         yield WAITED, WaitPart.REPLIES, sum((span.end or span.start) - span.start for span in generating)

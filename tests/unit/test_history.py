@@ -58,3 +58,17 @@ async def test_a_file_that_is_no_history_is_left_alone(tmp_path):
     kept.add(request(), {})
     assert remaining_wait(await kept.totals(DAY, DAY))["seconds"] == 9 and not kept.is_persistent
     assert (tmp_path / FILE_NAME).read_text() == "not a database" * 100
+
+
+async def test_a_history_that_is_damaged_beyond_its_first_page_is_not_taken_for_an_empty_one(tmp_path):
+    (first := History(tmp_path)).add(request(), {})
+    await first.close()
+    whole = (path := tmp_path / FILE_NAME).read_bytes()
+    path.write_bytes(whole[:4096].ljust(len(whole), b"\0"))
+    (later := History(tmp_path)).add(request(), {})
+    assert remaining_wait(await later.totals(DAY, DAY))["seconds"] == 9 and not later.is_persistent
+
+
+def test_the_wait_of_a_request_that_was_only_relayed_is_not_split_by_a_guess():
+    (relayed := request()).is_relayed = True
+    assert not list(relayed.seconds_by_kind())
