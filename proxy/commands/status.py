@@ -42,13 +42,14 @@ _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 def status(url: str, api_key: str | None, last: int, period: str, conversation: int | None, as_json: bool) -> None:
     """Show what a running proxy has saved you, and its slots and requests."""
     query = {"period": period, "conversation": str(conversation or 0)}
-    state = asyncio.run(_fetch(url.removesuffix("/usher/status").removesuffix("/usher"), api_key, query))
+    url = url.removesuffix("/usher/status").removesuffix("/usher")
+    state = asyncio.run(_fetch(url, api_key, query))
     if as_json:
         click.echo(json.dumps(state, indent=2))  # unlike orjson, it escapes every control character
         return
     console = Console(markup=False, highlight=False, emoji=False)
     try:
-        parts = list(_describe(_printable(state), last, conversation))
+        parts = list(_describe(_printable(state), url, last, conversation))
     except (KeyError, TypeError, AttributeError):
         raise click.ClickException(f"cannot read the status of {url}. Is it another version? Try --json.") from None
     for part in parts:
@@ -75,7 +76,9 @@ async def _fetch(url: str, api_key: str | None, query: dict[str, str]) -> Json:
         raise click.ClickException(f"the server is {_printable(state['unchecked'])}, so it cannot check the key yet.")
     if reply.status == 401:
         why = "did not accept the key" if api_key else "needs the server's key. Give it with --api-key or USHER_API_KEY"
-        raise click.ClickException(f"{url} {why}.")
+        away = (each for each in _printable(state.get("servers", [])) if each["unchecked"] and api_key)
+        also = "".join(f" {each['name']} is {each['unchecked']}, and could not check it." for each in away)
+        raise click.ClickException(f"{url} {why}.{also}")
     if reply.status != 200 or "upstreams" not in state:
         hint = "--url is the proxy's address, not llama-server's"
         raise click.ClickException(f"{url}/usher/status gave no status (HTTP {reply.status}). {hint}.")
@@ -93,7 +96,7 @@ def _printable(value: Any) -> Any:
     return value
 
 
-def _describe(state: Json, last: int, conversation: int | None) -> Iterator[RenderableType]:
+def _describe(state: Json, url: str, last: int, conversation: int | None) -> Iterator[RenderableType]:
     requests = sorted(state["requests"], key=lambda request: (request["result"] is not None, -request["id"]))
     yield Text.assemble(("llama-usher ", "bold"), state["version"])
     if state["draining"]:
@@ -114,11 +117,11 @@ def _describe(state: Json, last: int, conversation: int | None) -> Iterator[Rend
     if state["conversations"]:
         yield ""
         yield _conversations(state["conversations"], last, state["now"])
+    none = f"No requests yet. `usher launch opencode --url {url}` starts an agent."
     if conversation:
         requests = [r for r in requests if r["conversation"] == conversation and not r["result"]] + state["history"]
-    yield Text(
-        "\nRecent requests" if requests else "\nNo requests yet. `usher launch opencode` starts an agent.", "bold"
-    )
+        none = f"No request of #{conversation} is on record in this run."
+    yield Text(f"\n{'Recent requests' if requests else none}", "bold")
     names = {upstream["url"]: upstream["name"] for upstream in state["upstreams"] if len(state["upstreams"]) > 1}
     for request in requests[:last]:
         yield _headline(request, names.get(request["upstream"]))
@@ -126,19 +129,16 @@ def _describe(state: Json, last: int, conversation: int | None) -> Iterator[Rend
 
 
 def _ledger(ledger: Json) -> Iterator[RenderableType]:
-    net_s, when = ledger["net_s"], ledger["in_words"]
+    net_s, when = ledger["net_s"], ledger["in_words"] + ("" if ledger["persistent"] else ", since the proxy started")
     if not ledger["features"]:
-        yield Text(f"Nothing has been gained or lost {when}.", "bold")
+        yield Text(f"No gain or loss is on record {when}.", "bold")
         return
     outcome = (
         "No gain or loss to speak of"
         if abs(net_s) < 1
         else f"{_seconds(abs(net_s))} {'gained' if net_s > 0 else 'lost'}"
     )
-    scope = "" if ledger["persistent"] else ", since the proxy started"
-    yield Text(
-        f"{outcome} {when}{scope}, against the server alone (an estimate)", "bold red" if net_s <= -1 else "bold"
-    )
+    yield Text(f"{outcome} {when}, against the server alone (an estimate)", "bold red" if net_s <= -1 else "bold")
     table = Table("", *(Column(name, justify="right") for name in ("gained", "lost", "net")), box=None)
     lines: list[Json] = [*ledger["features"], ledger | {"title": "In all"}]
     for line in lines:
@@ -165,7 +165,9 @@ def _summary(requests: list[Json], state: Json) -> Table:
             "", Text("No cache shortens replies and tool results. `usher tune` looks for faster flags.", "bold")
         )
     period = "the last request" if len(requests) == 1 else f"the last {len(requests)} requests"
-    table.add_row("Prompt reuse", f"{_share(reused, prompted)} in {period}, the server's own included")
+    table.add_row(
+        "Prompt reuse", f"{_share(reused, prompted)} in {period}, the server's own included" if requests else "-"
+    )
     table.add_row("First token", _spread([r["first_token_s"] for r in requests if r["first_token_s"] is not None]))
     table.add_row("Queue wait", _spread([request["queue_s"] for request in requests if request["spans"]]))
     table.add_row("Prefill repeated", "not measured" if only_relays else f"{lost_tokens:,} tokens, {_seconds(lost_s)}")

@@ -236,6 +236,18 @@ def test_a_conversation_beyond_the_recent_requests_can_be_opened(rig, show):
     page.locator(f"[data-conversation='{old}']").click()
     expect(page.locator("#requests .chip")).to_have_text([f"#{old}"])
 
+    page.get_by_label("Open #").fill("")
+    for number in range(200):
+        talk(str(number), 5, session=str(number)).send(proxy, max_tokens=1)
+    expect(page.locator(f"[data-conversation='{old}']")).to_have_count(0)
+    page.get_by_label("Open #").fill(str(old))
+    expect(page.locator("#requests .chip")).to_have_text([f"#{old}"])
+
+    page.get_by_label("Open #").blur()
+    proxy.stop()
+    proxy.start()
+    expect(page.get_by_label("Open #")).to_have_value("")
+
 
 def test_a_reply_that_is_not_streamed_is_not_called_a_prefill(rig, show):
     server, proxy = rig.pair("dense", "-np", "1")
@@ -251,6 +263,9 @@ def test_two_servers_with_keys_both_show_their_slots_and_a_wrong_key_gets_the_fo
     proxy = rig.proxy(first, "--upstream", second.url, health="/usher/health")
     page = show(proxy, "right")
     expect(page.locator(".server h3")).to_contain_text([f"127.0.0.1:{each.port}" for each in (first, second)])
+    expect(page.locator("#welcome")).to_contain_text("--api-key KEY")
+    proxy.post(CHAT, talk("a", 10).body(), headers=KEY).raise_for_status()
+    expect(page.locator("#conversations .state")).to_contain_text(re.compile(r"127.0.0.1:\d+ · slot 0"))
     second.kill()
     expect(page.locator("#timeline .problem b")).to_contain_text(f"127.0.0.1:{second.port}")
     page.get_by_role("button", name="Forget key").click()
@@ -258,3 +273,20 @@ def test_two_servers_with_keys_both_show_their_slots_and_a_wrong_key_gets_the_fo
     refusal = f"not accepted by 127.0.0.1:{first.port}. 127.0.0.1:{second.port} is down"
     expect(page.locator("#unlock")).to_contain_text(refusal)
     expect(page.get_by_label("API key")).to_be_visible()
+
+
+@pytest.mark.parametrize("build", ["b11434"])
+def test_advice_and_cures_fit_the_server(rig, show):
+    _, proxy = rig.pair("tiny-gemma", "-c", "16384", "--ctx-checkpoints", "0")
+    agents, page = [talk(name, 600) for name in "abcde"], show(proxy)
+    for turn in range(2):
+        for agent in agents:
+            agent.say(words(20, turn)).send(proxy)
+    expect(page.locator("#requests tbody")).to_have_count(10)
+    expect(page.locator("main")).not_to_contain_text(re.compile("--swa-full|disk"))
+
+    _, proxy = rig.pair("dense", "-np", "1", "-c", "1024", "--context-shift")
+    (agent := talk("agent", 800)).send(proxy, max_tokens=300, ignore_eos=True)
+    agent.say("go on").send(proxy)
+    expect(newest(show(proxy))).to_contain_text(re.compile("context-shifted.*Cure: .*--ctx-size"))
+    expect(page.locator("main")).not_to_contain_text(re.compile("checkpoint|-np 4"))

@@ -43,6 +43,7 @@ def test_it_shows_the_proxys_state_and_prompts_as_plain_text(rig):
     for text in ("--slot-save-path", "[/bold]: 2,048 tokens", "[red]a[/red]", r"\x1b[2J\x9b\n"):
         assert text in shown
     assert status("--url", proxy.url, "--last", "1").output.count("answered") == 1
+    assert "No request of #99 is on record" in status("--url", proxy.url, "--conversation", "99").output
 
     as_json = status("--url", proxy.url, "--json").output
     assert json.loads(as_json)["requests"] == state["requests"]
@@ -71,3 +72,9 @@ def test_it_needs_the_servers_key(rig):
 def test_mistakes_are_explained(arguments, code, message):
     result = status(*arguments, USHER_URL=f"127.0.0.1:{free_port()}")
     assert (result.exit_code, message in result.output) == (code, True)
+
+
+def test_a_refusal_names_the_server_that_could_not_check_the_key(rig):
+    up, down = rig.server("tiny-dense", "--api-key", "one"), f"127.0.0.1:{free_port()}"
+    proxy = rig.proxy(up, "--upstream", down, "--upstream-api-key", "one")
+    assert f"{down} is down, and could not check it" in status("--url", proxy.url, "--api-key", "two").output

@@ -120,10 +120,11 @@ const isChosen = (trace) => view.conversation === null || trace.conversation ===
 function welcome({ requests, prefix }) {
   const root = new URL("..", location).href.replace(/\/$/, "");
   const base = root.endsWith(prefix) ? root : root + prefix;
+  const options = `--url ${base}${sessionStorage.getItem(KEY) ? " --api-key KEY" : ""}`;
   return !requests.length && [
     el("h2", {}, "Connect an agent"),
-    el("p", {}, "Start one with ", el("code", {}, `usher launch opencode --url ${base}`), ", or print its configuration with ",
-      el("code", {}, `usher connect opencode --url ${base}`), "."),
+    el("p", {}, "Start one with ", el("code", {}, `usher launch opencode ${options}`), ", or print its configuration with ",
+      el("code", {}, `usher connect opencode ${options}`), "."),
     el("p.muted", {}, "Codex, Claude Code, Qwen Code and pi work in the same way. Any other client takes the base URL ",
       el("code", {}, `${base}/v1`), "."),
   ];
@@ -300,7 +301,8 @@ function picked({ requests, chores }) {
 
 function conversations({ conversations: all, upstreams, now }) {
   if (!all.length) return el("p.empty", {}, "None yet.");
-  const slots = upstreams.flatMap((upstream) => upstream.models).flatMap((model) => model.slots);
+  const slots = upstreams.flatMap(({ name, models }) =>
+    models.flatMap((model) => model.slots.map((slot) => ({ ...slot, server: hasSeveral() && name }))));
   const known = new Set(all.map((each) => each.id));
   const branch = (members) => members.length > 0 && el("ul", {}, members.toSorted((a, b) => b.id - a.id).map(item));
   const item = ({ id, role, turns, prompt_tokens, running, queued, client, seen_at, first_words }) => {
@@ -310,7 +312,7 @@ function conversations({ conversations: all, upstreams, now }) {
         chip(id),
         el("span", {}, phrase(role, client !== "other" && client), el("small.words", {}, first_words),
           el("small.muted", {}, phrase(turns > 0 && counted(turns, "turn"), turns > 0 && counted(prompt_tokens, "token"), `${age(now - seen_at)} ago`))),
-        el(running ? "span.state.busy" : "span.state", {}, queued ? "queued" : running ? "running" : slot && `slot ${slot.id}`)),
+        el(running ? "span.state.busy" : "span.state", {}, queued ? "queued" : running ? "running" : slot && phrase(slot.server, `slot ${slot.id}`))),
       branch(all.filter((each) => each.parent === id)));
   };
   return branch(all.filter((each) => !known.has(each.parent)));
@@ -324,7 +326,7 @@ function requests(status) {
   const listed = [...status.requests, ...status.history.filter((request) => !recent.has(request.id))]
     .filter((request) => isChosen(request) && (!$("trouble").checked || isTrouble(request)))
     .sort((a, b) => (a.result !== null) - (b.result !== null) || b.id - a.id);
-  if (!listed.length) return el("p.empty", {}, "No recent request matches.");
+  if (!listed.length) return el("p.empty", {}, "No request matches.");
   const rows = Math.max(view.rows, listed.filter((request) => request.result === null).length);
   const left = listed.length - rows;
   return [requestTable(listed.slice(0, rows)), left > 0 && el("button", { id: "more" }, `Show more (${left})`)];
@@ -387,6 +389,7 @@ function draw() {
   if (!status) return;
   $("version").textContent = status.version;
   const focused = document.activeElement;
+  if (focused !== $("number")) $("number").value = view.conversation ?? "";
   for (const part of [welcome, ledger, waited, tiles, advice, timeline, picked, conversations, requests]) {
     patch($(part.name), part(status));
   }
@@ -404,8 +407,8 @@ function accept(status) {
   if (status.draining) showHealth("Stopping", "warn");
   else if (troubled.length && troubled.length < states.length) showHealth(`Not ready: ${troubled.map((each) => each.name).join(", ")}`, "warn");
   else showHealth(...STATES[Object.keys(STATES).find((state) => states.includes(state))]);
-  // A filter on a forgotten conversation would have no button left to clear it.
-  if (!status.conversations.some((each) => each.id === view.conversation)) view.conversation = null;
+  // After a restart of the proxy, the same numbers belong to other conversations and requests.
+  if (view.status && view.status.saved.since !== status.saved.since) view.conversation = view.request = null;
   view.status = status;
 }
 
@@ -480,6 +483,10 @@ $("unlock").onsubmit = (event) => {
 };
 $("range").onchange = $("trouble").onchange = window.onresize = draw;
 $("period").onchange = () => setPaused(false);
+$("number").oninput = () => {
+  view.conversation = Math.max(0, Math.trunc($("number").valueAsNumber)) || null;
+  setPaused(false);
+};
 document.onvisibilitychange = () => document.hidden || poll();
 document.querySelector("main").onclick = ({ target }) => {
   for (const name of ["conversation", "request"]) {
