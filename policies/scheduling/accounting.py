@@ -103,6 +103,8 @@ def _seconds_by_move(attempt: Attempt, turn: Turn, gain_tokens: int, server: Ser
     # A gain goes to what brought the state here, and a loss to what last changed this conversation's state.
     restore: Move | None = next((move for move in moves if move in (Move.RESTORE, Move.ASIDE)), None)
     job.conversation.restored_by = restore or job.conversation.restored_by
+    if gain_tokens > 0 and _source(job) is Source.RESTARTS:  # its file may have been restored before it came
+        restore = restore or Move.RESTORE
     has_lost_a_bet = gain_tokens < 0 and job.bill.ahead_tokens[1] > 0
     cause = Move.BET if has_lost_a_bet else restore or (Move.BET if any(job.bill.ahead_tokens) else None)
     was_kept = attempt.own_slot is attempt.slot and server.caps.shares_pool and server.caps.would_cache_idle_slots

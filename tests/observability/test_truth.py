@@ -13,7 +13,7 @@ from proxy.addresses import free_port
 from tests.observability.traffic import lose_time
 from tests.rig.doctor import diagnose, run_doctor
 from tests.rig.processes import USHER
-from tests.rig.talk import CHAT, Stream, Talk, talk, together, words
+from tests.rig.talk import CHAT, Stream, Talk, eventually, talk, together, words
 
 
 def usher(*arguments):
@@ -39,6 +39,18 @@ def test_while_four_agents_run_no_record_takes_a_miss_back(rig):
     with Stream(proxy, agents[0]) as cancelled:
         cancelled.read(2)
     assert proxy.last_request()["miss"] is None
+
+
+@pytest.mark.slow
+def test_the_gain_of_a_restore_at_the_start_goes_to_the_snapshots(rig):
+    proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *rig.server_command("dense", "-np", "1"))
+    (agent := talk("agent", 1000)).send(proxy)
+    proxy.stop()
+    proxy.start()
+    eventually(lambda: proxy.slot_states() == ["spare"] and proxy.station()["slots"][0]["tokens"] > 1000)
+    agent.say("next").send(proxy)
+    assert not any(step.startswith("restore") for step in proxy.last_request()["steps"])
+    assert max(proxy.status()["ledger"]["features"], key=lambda each: each["gained_s"])["name"] in ("restore", "save")
 
 
 def test_what_a_cancelled_request_has_prefilled_is_not_booked_as_a_gain(rig):
