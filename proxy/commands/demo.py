@@ -48,7 +48,7 @@ To measure your own hardware: usher bench -- llama-server -m model.gguf"""
 def demo() -> None:
     """Compare a small agent workload with and without the proxy.
 
-    Uses the llama-server on PATH, or else downloads conda-forge's, and downloads SmolLM2-135M (270 MB).
+    Uses the llama-server on PATH, or else installs conda-forge's (1 GB on disk). Downloads SmolLM2-135M (270 MB).
     """
     if missing := [name for name in _EXTRA_MODULES if not importlib.util.find_spec(name)]:
         raise click.ClickException(f"the demo needs {', '.join(missing)}: install llama-usher with its `demo` extra")

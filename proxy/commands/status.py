@@ -117,7 +117,7 @@ def _describe(state: Json, url: str, last: int, conversation: int | None) -> Ite
     if state["conversations"]:
         yield ""
         yield _conversations(state["conversations"], last, state["now"])
-    none = f"No requests yet. `usher launch opencode --url {url}` starts an agent."
+    none = f"No requests yet in this run. `usher launch opencode --url {url}` starts an agent."
     if conversation:
         requests = [r for r in requests if r["conversation"] == conversation and not r["result"]] + state["history"]
         none = f"No request of #{conversation} is on record in this run."
@@ -207,7 +207,7 @@ def _conversations(newest_first: list[Json], last: int, now: float) -> Tree:
             parent = node_of(known[each["parent"]]) if each["parent"] in known else root
             facts = f" {each['role']}"
             facts += f", turns {each['turns']}, {each['prompt_tokens']:,} tokens" if each["turns"] else ""
-            facts += f", {each['client'] or 'unknown client'}, {_seconds(now - each['seen_at'])} ago"
+            facts += f", client {each['client'] or 'unknown'}, {_seconds(now - each['seen_at'])} ago"
             facts += f': "{each["first_words"]}"' if each["first_words"] else ""
             running = (" queued" if each["queued"] else " running" if each["running"] else "", "green")
             nodes[each["id"]] = parent.add(Text.assemble(_name(each["id"]), facts, running))

@@ -13,8 +13,9 @@ _SECONDS = click.FloatRange(min=0)
 _TIMEOUT = click.FloatRange(min=0, min_open=True)
 
 WHAT_IT_DOES = """
-The command gets a private port, --no-cache-idle-slots and --slot-save-path DIR; under --swa-full also --cache-ram 0.
-A flag that you have set yourself wins, and nothing that is added changes the context size or the use of VRAM.
+The command gets a private port, --no-cache-idle-slots and --slot-save-path DIR. For right answers, a sliding-window
+model also gets a --batch-size equal to its ubatch, and under --swa-full --cache-ram 0. Apart from the batch size, a
+flag that you have set yourself wins. Nothing that is added changes the context size or the use of VRAM.
 
 Snapshots of conversations are written to --slot-dir. With a command, that is by default llama-usher/slots in your
 cache folder. They hold your prompts. `usher snapshots` lists and deletes them. The same folder keeps a history of

@@ -30,7 +30,7 @@ def in_words(result: Result) -> Iterator[str]:
     for flags, why in result.dropped:
         yield f"Dropped {flags}: {why}"
     if result.untried:
-        yield f"There was no time for all options of: {', '.join(result.untried).replace('_', ' ')}. Raise --minutes."
+        yield f"There was no time for all values of: {', '.join(result.untried).replace('_', '-')}. Raise --minutes."
     bounds = " to ".join(f"{bound:.2f}" for bound in result.interval or ())
     if not result.changes:
         if result.unproven:
