@@ -105,9 +105,8 @@ class Search:
         while (leader := self._leader(name, options)) and leader.gain > _LEAST_GAIN:
             if leader.gain > _SURE * leader.error:
                 self.best = leader.setup
-                self._say(
-                    f"{self.best.describe(name)} looks faster. Best so far: {self.ratio(self.best):.2f} of the wait"
-                )
+                flags, ratio = self.best.describe(name), self.ratio(self.best)
+                self._say(f"{flags} looks faster. Best so far: {ratio:.2f} of the wait")
                 return True
             if leader.trials > allowed or leader.trials >= _MOST_TRIALS or not has_time(2):
                 break
