@@ -81,6 +81,8 @@ def _its_own(job: Job, free: list[Slot], server: Server) -> Placement | None:
     if caps.clears_idle_slots is None and own.cache.idle_during_launch and own.cache.scope == job.scope:
         # The server may have cleared the slot.
         return Placement(own, Reason.WARM) if caps.is_guarded else _SERVERS_CHOICE
+    if caps.could_shift and job.change.keeps_later_messages and server.model.pick(server.query(job), free) is own:
+        return Placement(own, Reason.WARM)  # `--cache-reuse` finds the recurring messages only in this slot
     is_changed = job.tokens is not None and own.cache.is_known and not job.extends
     return None if is_changed else Placement(own, Reason.WARM)
 

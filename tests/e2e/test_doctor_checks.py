@@ -106,7 +106,7 @@ def test_non_finite_logits_for_any_text_and_a_save_folder_that_is_gone(rig):
     assert "wrong answers non-finite-logits Ordinary text gave non-finite logits in 1 of 1 slots" in text
     assert "slow no-slot-saving" in text
     assert "not checked restore-useless: the server cannot save a slot" in text
-    assert "Recommended command line: llama-server -m" in text
+    assert "usher run llama-server -m" in text
 
 
 @pytest.mark.extended
