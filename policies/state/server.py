@@ -98,7 +98,8 @@ class Server:
         self.served_at = self.now if job.goal is Goal.SERVE else self.served_at
         if job.goal is Goal.SERVE and not job.is_minor:
             self.last_speaker = job.conversation
-            if any(other is not job and not other.is_minor for other in self.requests()):
+            # An agent's own side request is no second client, however long it is. Codex's title has 6,000 tokens.
+            if sum(not each.is_minor and not each.request.hints.is_side for each in self.requests()) > 1:
                 self.crowded_at = self.now
         del self.jobs[job]
         if job.bill.turn is not None:

@@ -60,6 +60,18 @@ def test_each_of_codexs_requests_for_a_summary_waits_for_under_a_quarter_of_its_
         assert person.say(pause_s=0).waited_tokens <= len(person.chat.tokens) - 8000
 
 
+def test_a_long_request_for_a_title_is_no_second_client_that_would_stop_the_work_on_a_summary():
+    person = Person(front := arms.usher(setup(HYBRID, 1)), Codex())
+    chats = person.chat.then(Message("user", text(40000))), Prompt(person.chat.template, (Message("user", text(6000)),))
+    hints = person.agent.hints(person.hints), Hints(2, is_side=True, is_known_client=True)
+    turn, title = (Ask(chat, Message("assistant", text(20)), hints=own) for chat, own in zip(chats, hints, strict=True))
+    front.clock.finish(arms.asking(front, turn), arms.asking(front, title))
+    person.chat = turn.chat.then(turn.reply)
+    person.say(pause_s=10)
+    summary = person.ask(person.agent.summary_request(person.chat), 600, is_summary=True)
+    assert summary.waited_tokens < len(summary.chat.tokens) / 4
+
+
 def test_opencodes_second_request_for_a_summary_is_prepared_and_so_is_the_message_after_it():
     person = Person(arms.usher(setup(HYBRID, 1)), OpenCode())
     shares = []
