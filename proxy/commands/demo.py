@@ -18,7 +18,7 @@ from proxy.commands.local.downloads import conda_server
 
 _EXTRA_MODULES = ("gguf", "huggingface_hub", "numpy", "rattler", "safetensors")
 _PLAN = """Each of two workloads runs on the server alone, and then through usher. That takes about three minutes.
-  A person gives an agent four tasks, and reads each answer. The template drops thoughts, as Qwen's do.
+  A person gives an agent four tasks, and reads each answer for 10 s. The template drops thoughts, as Qwen's do.
   A main agent gets a title and runs three sub-agents, which share a system prompt."""
 # Each workload's heading, and the figures that are shown for it.
 _ROWS = {
@@ -63,8 +63,10 @@ def demo() -> None:
         # They are small, because two cores prefill only about 200 tokens a second.
         agents = swarm(users=1, waves=1, turns=2, main_tokens=300, shared_tokens=1500, turn_tokens=120, tools=False)
         server_arms = FreshServer([server, "-m", model, "--jinja", "-c", "8192"])
-        arms = {"server alone": server_arms.direct, "through usher": server_arms.proxied}
-        rows = compare([Trial(workload, name, arm) for workload in (tasks(), agents) for name, arm in arms.items()])
+        alone, proxied = ("server alone", server_arms.direct), ("through usher", server_arms.proxied)
+        # The server alone does nothing while the person reads, so its run leaves the pauses out.
+        person = Trial(tasks(pause_s=0), *alone), Trial(tasks(), *proxied)
+        rows = compare([*person, Trial(agents, *alone), Trial(agents, *proxied)])
         _print_side_by_side(rows)
         raise_on_failures(rows)
     click.echo(_NEXT_STEPS)

@@ -226,7 +226,7 @@ def workday(
     return Workload("workday", InOrder(turns))
 
 
-def tasks(seed: int = 0, *, count: int = 4, pause_s: float = 7.0) -> Workload:
+def tasks(seed: int = 0, *, count: int = 4, pause_s: float = 10.0) -> Workload:
     """Builds a benchmark workload in which one person gives an agent several tasks, and pauses after each.
 
     A task is a user message, thoughts with a tool call, the tool's result, and an answer. It runs on any build of the
@@ -241,7 +241,7 @@ def tasks(seed: int = 0, *, count: int = 4, pause_s: float = 7.0) -> Workload:
         messages.append({"role": "user", "content": writer.words(80)})
         turns.append(Turn(options | {"messages": list(messages)}, headers, pause_s=pause_s * bool(turns)))
         messages.append(scripted(writer.words(80), "", writer.words(4), call_id := writer.identifier()))
-        messages.append({"role": "tool", "tool_call_id": call_id, "content": writer.words(500)})
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": writer.words(700)})
         turns.append(Turn(options | {"messages": list(messages), "grammar": 'root ::= "Done."'}, headers))
         messages.append({"role": "assistant", "content": "Done."})
     return Workload("tasks", InOrder(turns))
