@@ -11,14 +11,15 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from proxy.commands.bench.arms import FreshServer
-from proxy.commands.bench.compare import Row, Trial, compare, orderly_exit
+from proxy.commands.bench.compare import Row, Trial, compare, compare_in_turns, orderly_exit
 from proxy.commands.bench.report import by_workload, format_seconds, raise_on_failures
 from proxy.commands.bench.workloads import swarm, tasks
 from proxy.commands.local.downloads import conda_server
 
 _EXTRA_MODULES = ("gguf", "huggingface_hub", "numpy", "rattler", "safetensors")
-_PLAN = """Each of two workloads runs on the server alone, and then through usher. That takes about three minutes.
-  A person gives an agent four tasks, and reads each answer for 10 s. The template drops thoughts, as Qwen's do.
+_READING_S = 10
+_PLAN = f"""Each of two workloads runs on the server alone, and through usher. That takes about three minutes.
+  A person gives an agent four tasks, and reads for {_READING_S} s after each. Thoughts are dropped, as with Qwen.
   A main agent gets a title and runs three sub-agents, which share a system prompt."""
 # Each workload's heading, and the figures that are shown for it.
 _ROWS = {
@@ -63,10 +64,9 @@ def demo() -> None:
         # They are small, because two cores prefill only about 200 tokens a second.
         agents = swarm(users=1, waves=1, turns=2, main_tokens=300, shared_tokens=1500, turn_tokens=120, tools=False)
         server_arms = FreshServer([server, "-m", model, "--jinja", "-c", "8192"])
-        alone, proxied = ("server alone", server_arms.direct), ("through usher", server_arms.proxied)
-        # The server alone does nothing while the person reads, so its run leaves the pauses out.
-        person = Trial(tasks(pause_s=0), *alone), Trial(tasks(), *proxied)
-        rows = compare([*person, Trial(agents, *alone), Trial(agents, *proxied)])
+        arms = {"server alone": server_arms.direct, "through usher": server_arms.proxied}
+        rows = compare_in_turns(tasks(), arms, _READING_S)
+        rows += compare([Trial(agents, name, arm) for name, arm in arms.items()])
         _print_side_by_side(rows)
         raise_on_failures(rows)
     click.echo(_NEXT_STEPS)

@@ -3,8 +3,9 @@
 import math
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from statistics import fmean, median, median_low
 
@@ -78,6 +79,23 @@ def compare(trials: Sequence[Trial]) -> list[Row]:
                 )
             results.setdefault((trial.workload.name, trial.arm_name), []).append(result)
     return [summarize(workload, arm, runs) for (workload, arm), runs in results.items()]
+
+
+def compare_in_turns(parts: Sequence[Workload], arms: Mapping[str, Arm], pause_s: float) -> list[Row]:
+    """Plays each part of one conversation on every setup before the next part, and returns a row for each setup.
+
+    A machine whose speed drifts, as a laptop's does when it gets hot, then slows all setups alike. The pause between
+    two parts follows the last setup, so only that one should work in the background.
+    """
+    results: dict[str, list[Result]] = {name: [] for name in arms}
+    with ExitStack() as running:
+        stages = {name: running.enter_context(arm()) for name, arm in arms.items()}
+        for number, part in enumerate(parts, 1):
+            time.sleep(pause_s * (number > 1))
+            click.echo(f"{number}/{len(parts)} {part.name}, {' and '.join(arms)}", err=True)
+            for name, stage in stages.items():
+                results[name].append(run_workload(part, stage.url, stage.server_url, api_key=stage.api_key))
+    return [summarize(parts[0].name, name, [Result.joined(each)]) for name, each in results.items()]
 
 
 def summarize(workload: str, arm: str, runs: Sequence[Result]) -> Row:

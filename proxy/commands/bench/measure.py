@@ -24,6 +24,19 @@ class Result:
     prefilled_by_server: list[int]
     replies: list[Reply] = field(repr=False)
 
+    @staticmethod
+    def joined(parts: Sequence["Result"]) -> "Result":
+        """Adds up the measurements of a conversation's consecutive parts. Its floor is that of the last part."""
+        return Result(
+            prefilled=sum(part.prefilled for part in parts),
+            waited=sum(part.waited for part in parts),
+            floor=parts[-1].floor,
+            decode_calls=sum(part.decode_calls for part in parts),
+            seconds=sum(part.seconds for part in parts),
+            prefilled_by_server=[sum(each) for each in zip(*(part.prefilled_by_server for part in parts), strict=True)],
+            replies=[reply for part in parts for reply in part.replies],
+        )
+
     @property
     def over_floor(self) -> float:
         return self.waited / self.floor

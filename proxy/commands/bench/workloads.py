@@ -226,25 +226,26 @@ def workday(
     return Workload("workday", InOrder(turns))
 
 
-def tasks(seed: int = 0, *, count: int = 4, pause_s: float = 10.0) -> Workload:
-    """Builds a benchmark workload in which one person gives an agent several tasks, and pauses after each.
+def tasks(seed: int = 0, *, count: int = 4) -> list[Workload]:
+    """Builds the tasks that one person gives to an agent in one conversation, each as a benchmark workload.
 
     A task is a user message, thoughts with a tool call, the tool's result, and an answer. It runs on any build of the
     server: the tool call is written into the history and not generated, and a grammar makes the server give the answer
     and end it by itself.
     """
     writer = _Writer("tasks", seed, "")
-    headers, turns = writer.session(), list[Step]()
+    headers, built = writer.session(), list[Workload]()
     messages: list[Json] = [{"role": "system", "content": writer.opening(300)}]
     options = {"model": "local", "temperature": 0, "stream": True, "max_tokens": _REPLY_TOKENS}
     for _ in range(count):
         messages.append({"role": "user", "content": writer.words(80)})
-        turns.append(Turn(options | {"messages": list(messages)}, headers, pause_s=pause_s * bool(turns)))
+        asking = Turn(options | {"messages": list(messages)}, headers)
         messages.append(scripted(writer.words(80), "", writer.words(4), call_id := writer.identifier()))
         messages.append({"role": "tool", "tool_call_id": call_id, "content": writer.words(700)})
-        turns.append(Turn(options | {"messages": list(messages), "grammar": 'root ::= "Done."'}, headers))
+        answering = Turn(options | {"messages": list(messages), "grammar": 'root ::= "Done."'}, headers)
+        built.append(Workload("tasks", InOrder([asking, answering])))
         messages.append({"role": "assistant", "content": "Done."})
-    return Workload("tasks", InOrder(turns))
+    return built
 
 
 NAMES = ("workday", "swarm", "crowd", "history", "beside", "restart")
