@@ -119,13 +119,14 @@ def grid():
 @main.command()
 @click.option("--best", required=True, help="The grid's best flags.")
 @click.option("--only", type=int, multiple=True, help="The number of a poor command, from 0.")
-def poor(best, only):
+@click.option("--repeats", default=1, help="The sessions that are timed for each command.")
+def poor(best, only, repeats):
     """Tune each poor command for four minutes."""
     rows = []
     for flags in [POOR[number] for number in only] or POOR:
         result = tuned(flags, 4)
-        before, after = in_turns([base_command(flags), result["command"]])
-        over_best = f"{after / session_seconds(base_command(best)):.2f}" if after >= 0.75 * before else ""
+        before, after, at_best = in_turns([base_command(flags), result["command"], base_command(best)], repeats=repeats)
+        over_best = f"{after / at_best:.2f}"
         rows.append([flags, changes(result), result["wait_ratio"], f"{before:.1f}", f"{after / before:.2f}", over_best])
     print_markdown(["Command", "Changed", "wait_ratio", "Seconds before", "Measured", "Over the grid's best"], rows)
 
