@@ -230,7 +230,10 @@ class App:
             trace.is_streamed = incoming.is_stream
             if isinstance(downstream, Recording):
                 await self._record(incoming, downstream)
-            await bodies.aside(body, incoming.read_prompt)
+            if bodies.is_large(body):
+                await asyncio.to_thread(incoming.read_prompt)
+            else:
+                incoming.read_prompt()
             incoming = await merging.as_the_template_takes_it(incoming, self.fleet, trace)
             return await Exchange(incoming, self.fleet, trace).run()
 

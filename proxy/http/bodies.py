@@ -5,7 +5,7 @@ import codecs
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -19,7 +19,6 @@ _OBJECT_BYTES, _ARRAY_BYTES, _VALUE_BYTES, _KEY_BYTES = 256, 128, 64, 96  # abou
 _PARSED_BYTES = {b"{": _OBJECT_BYTES, b"[": _ARRAY_BYTES, b",": _VALUE_BYTES, b":": _KEY_BYTES}
 _PARSED_LIMIT_BYTES = 256 * 2**20
 _LARGE_BYTES = 2**20
-_Result = TypeVar("_Result")
 
 
 class _Named(msgspec.Struct):
@@ -107,6 +106,11 @@ def json_text(body: bytes) -> bytes:
     return body.removeprefix(codecs.BOM_UTF8).partition(b"\0")[0]
 
 
+def is_large(body: bytes) -> bool:
+    """True if work on a body belongs in a thread, since on the event loop it would hold up other clients."""
+    return len(body) > _LARGE_BYTES
+
+
 async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
     """Parses a body as a JSON object. Raises ProxyError if it is malformed, too deep or too large.
 
@@ -115,7 +119,7 @@ async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
     """
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in body[:2]:
         raise ProxyError(Code.BAD_REQUEST, "the request body is UTF-16 or binary; it must be JSON in UTF-8")
-    if len(text := json_text(body)) <= _LARGE_BYTES:
+    if not is_large(text := json_text(body)):
         fields, size = _parse(text, settings.max_nesting)
         share.take_estimate(size)
         return fields
@@ -127,11 +131,6 @@ async def parse_object(body: bytes, settings: Settings, share: Share) -> Json:
         raise ProxyError(Code.BODY_TOO_LARGE, f"parsing the request body would take over {limit} bytes ({flag})")
     share.take_estimate(size)
     return (await asyncio.to_thread(_parse, text, settings.max_nesting))[0]
-
-
-async def aside(body: bytes, work: Callable[[], _Result]) -> _Result:
-    """Runs `work` and returns its result, in a thread if `body` is large, so that other clients are not held up."""
-    return await asyncio.to_thread(work) if len(body) > _LARGE_BYTES else work()
 
 
 def named_model(body: bytes) -> str:
