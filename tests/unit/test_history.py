@@ -69,6 +69,15 @@ async def test_a_history_that_is_damaged_beyond_its_first_page_is_not_taken_for_
     assert remaining_wait(await later.totals(DAY, DAY))["seconds"] == 9 and not later.is_persistent
 
 
+async def test_a_history_that_cannot_be_written_is_not_shown_as_the_current_one(tmp_path):
+    (first := History(tmp_path)).add(request(reply_s=100), {})
+    await first.close()
+    whole = (path := tmp_path / FILE_NAME).read_bytes()
+    path.write_bytes(whole[:18] + b"\3" + whole[19:])  # SQLite only reads such a file, even for root
+    (later := History(tmp_path)).add(request(), {})
+    assert remaining_wait(await later.totals(DAY, DAY))["seconds"] == 9 and not later.is_persistent
+
+
 def test_the_wait_of_a_request_that_was_only_relayed_is_not_split_by_a_guess():
     (relayed := request()).is_relayed = True
     assert not list(relayed.seconds_by_kind())
