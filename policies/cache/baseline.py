@@ -15,7 +15,8 @@ class Turn:
     start: Start | None = None  # None while it waits for a slot
     moved_tokens: int = 0  # tokens moved between slots and the RAM cache before it could start
     is_answered: bool = False
-    is_exact: bool = True  # False if it started from what a cancelled request had left, which is not known exactly
+    # False if it started from a state that cannot be simulated: one that was cancelled, or that outgrew the context.
+    is_exact: bool = True
 
 
 class Baseline:
@@ -75,7 +76,9 @@ class Baseline:
     def _launch(self, turn: Turn, idle: list[Seat]) -> None:
         seat = self._running[turn] = self._model.pick(turn.query, idle)
         turn.start = self._model.launch(turn.query, seat, is_pinned=False)
-        turn.moved_tokens, turn.is_exact = turn.start.moved_tokens, seat.cache.ending is not Ending.CUT_SHORT
+        is_shifted = seat.cache.held_tokens >= self._caps.info.context_tokens
+        turn.is_exact = seat.cache.ending is not Ending.CUT_SHORT and not is_shifted
+        turn.moved_tokens = turn.start.moved_tokens
         for other in (other for other in idle if other is not seat and self._caps.would_cache_idle_slots):
             entries = set(self._model.ram)
             self._model.store(other.cache)

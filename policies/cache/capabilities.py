@@ -215,11 +215,6 @@ class Capabilities:
         return is_asked_for and not self.keeps_checkpoints and not self.info.has_projector
 
     @property
-    def could_shift(self) -> bool:
-        """True unless the server is known not to shift cached tokens. A proxy that did not start it cannot tell."""
-        return self.may_shift or (self.info.settings is None and self.memory.rolls_back_anywhere)
-
-    @property
     def ignores_cache(self) -> bool:
         given = self.info.settings
         return self.wasted_prefills.why is not None or (given is not None and given.get("--cache-prompt") == "0")

@@ -13,7 +13,7 @@ from policies.cache import memory, references
 from policies.cache.model import Query
 from policies.cache.slot_cache import Ending, SlotCache, scope_of
 from policies.calls import Erase, Erased, Failed, Failure, Prefill, Prefilled, Restore, Save, Transferred
-from policies.planning import gate, window
+from policies.planning import delays, window
 from policies.planning.forecasting import is_expected_first
 from policies.planning.probes import ask_for_reference, probe, scratch_file, try_calls
 from policies.planning.rules import OVERWRITE, Decision, Procedure, Wait, scrub, wait_for_poll
@@ -58,7 +58,7 @@ def can_wait_for_a_pause(job: Job, server: Server) -> bool:
     if not server.info.is_in_router or server.served_at > server.connected_at or caps.may_keep_whole_window:
         return False
     has_room = server.info.slot_count > 1 or bool(caps.has_ram_cache)
-    is_short = gate.allowance_seconds(job.size_tokens, server) < server.costs.prefill_seconds(_COST_TOKENS)
+    is_short = delays.allowance_seconds(job.size_tokens, server) < server.costs.prefill_seconds(_COST_TOKENS)
     stored = server.catalog.of_name(server.info.name)
     return has_room and is_short and all(common_prefix(each.tokens, tokens) < _COST_TOKENS for each in stored)
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from policies.cache import memory
-from policies.cache.costs import BATCH_TOKENS, GUESS_S, MIN_GAIN_TOKENS
+from policies.cache.costs import BATCH_TOKENS, MIN_GAIN_TOKENS
 from policies.cache.model import Query, Start
 from policies.cache.slot_cache import Ending, SlotCache
 from policies.calls import Prefill
+from policies.planning import delays
 from policies.planning.rules import Decision, Plan, Rule
 from policies.prompts.fingerprint import CHECKPOINT_DISTANCE
 from policies.prompts.tokens import common_prefix
@@ -19,10 +20,8 @@ from policies.state.jobs import Attempt, Goal, Job, Saving
 from policies.state.server import Server
 from policies.state.slots import Slot
 from policies.state.steps import Purpose, Step
-from policies.views import Activity, Move, Party, Role, Verdict
+from policies.views import Move, Party, Role, Verdict
 
-# What the proxy's own calls may add to the wait of a lone request, beyond what they gain it.
-_ALLOWED_S, _ALLOWED_SHARE = 0.03, 0.012
 _FEW_TOKENS = 2 * MIN_GAIN_TOKENS  # about the length of a reply's end, a header, or the distance to a checkpoint
 _SPARE_CHECKPOINTS = 8  # kept free for the next requests, since a slot nearly full of checkpoints drops most of them
 _CHECKPOINTS_A_TURN = 5  # the most that one turn adds, with those of the guess that follows it
@@ -64,39 +63,6 @@ def is_open(move: Move, job: Job, server: Server) -> bool:
     """
     is_needed = server.is_shutting_down or (server.caps.is_guarded and move not in (Move.BET, Move.PACE))
     return is_needed or not server.has_stepped_back(move, job.party)
-
-
-def allowance_seconds(tokens: int, server: Server) -> float:
-    """Returns how many seconds of added delay count as negligible for a request that prefills so many tokens."""
-    return _ALLOWED_S + _ALLOWED_SHARE * server.costs.prefill_seconds(tokens)
-
-
-def spare_seconds(job: Job, reused: int, server: Server) -> float:
-    """Returns how many more seconds the proxy may delay a request before it is noticeably slower than with no proxy.
-
-    `reused` is how many of the request's tokens come from a cache. There is no limit with several clients, where only
-    their total wait counts, nor on a server that could answer from a wrong cache without the proxy.
-    """
-    turn = job.bill.turn
-    if turn is None or turn.start is None or server.has_company(job) or server.caps.is_guarded:
-        return math.inf
-    gained_s = server.costs.prefill_seconds(max(0, reused - turn.start.reused))
-    own_s = job.seconds_in(Activity.SAVE, Activity.RESTORE)
-    own_s += sum(entry.call_s for entry in job.entries_here() if entry.is_own_prefill)
-    return allowance_seconds(job.size_tokens - turn.start.reused, server) + gained_s - own_s
-
-
-def call_seconds(server: Server) -> float:
-    """Returns how many seconds are lost by splitting a prefill into one more request to the server.
-
-    A server that keeps rollback checkpoints spends up to two more batches on each such request.
-    """
-    costs = server.costs
-    # Before a long prefill has been timed, a slow machine looks like one with costly calls.
-    is_doubtful = costs.seconds_per_prompt_token is None and costs.call_seconds < 2 * GUESS_S
-    # With full attention a later file holds any prefix too, so only for other models is a doubtful cost taken as 0.
-    is_free = is_doubtful and not server.caps.memory.restores_in_part
-    return 0.0 if is_free else costs.call_seconds * (1 + server.caps.memory.checkpoints_near_end)
 
 
 def may_pin(job: Job, slot: Slot, server: Server) -> bool:
@@ -156,7 +122,7 @@ def _idle_cost_seconds(cache: SlotCache, job: Job, prefills: int, server: Server
     The small delay that counts as negligible is subtracted.
     """
     turn_s = server.costs.attention_seconds(cache.held_tokens, prefills, job.expected_reply_tokens(server.costs))
-    return turn_s * (1 if job.is_minor else _TURNS) - allowance_seconds(prefills, server)
+    return turn_s * (1 if job.is_minor else _TURNS) - delays.allowance_seconds(prefills, server)
 
 
 def is_spare(cache: SlotCache, server: Server) -> bool:
@@ -220,7 +186,8 @@ def _may_extend(step: Step, attempt: Attempt, server: Server) -> bool:
     is_beyond = call.end > most or (call.end + CHECKPOINT_DISTANCE >= most and not caps.memory.spacing)
     if not is_beyond or (call.end <= start.reused and not caps.memory.rolls_back_anywhere):
         return False
-    is_affordable = step.purpose is Purpose.ASK or call_seconds(server) <= spare_seconds(job, attempt.reused, server)
+    spare_s = delays.spare_seconds(job, attempt.reused, server)
+    is_affordable = step.purpose is Purpose.ASK or delays.call_seconds(server) <= spare_s
     return is_affordable and _checkpoints_fit(call, server.query(job), start, server)
 
 
@@ -284,7 +251,7 @@ def _may_save(step: Step, attempt: Attempt, server: Server) -> bool:
     A cache is not exact once `--cache-reuse` has shifted its tokens.
     """
     seconds = server.costs.save.seconds(step.tokens, server.now)
-    return not attempt.cache.is_approximate and seconds <= spare_seconds(attempt.job, attempt.reused, server)
+    return not attempt.cache.is_approximate and seconds <= delays.spare_seconds(attempt.job, attempt.reused, server)
 
 
 def _may_restore(step: Step, attempt: Attempt, server: Server) -> bool:

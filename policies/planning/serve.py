@@ -121,7 +121,7 @@ def _leave_it_to_the_server(attempt: Attempt, server: Server) -> Decision | None
         return _forward(attempt, server)
     is_clients = attempt.reason is Reason.CLIENT and not attempt.cache.is_known
     is_untouched = attempt.reason is Reason.WARM and attempt.cache.ending is Ending.REPLY
-    may_shift = is_untouched and attempt.job.change.keeps_later_messages and caps.memory.rolls_back_anywhere
+    may_shift = is_untouched and server.could_shift(attempt.job)
     return _forward(attempt, server) if (is_clients or may_shift) and not caps.is_guarded else None
 
 

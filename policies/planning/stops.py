@@ -8,7 +8,7 @@ from policies.cache.costs import BATCH_TOKENS, GUESS_S, MIN_GAIN_TOKENS
 from policies.cache.model import longest_without_swap
 from policies.cache.slot_cache import Ending
 from policies.calls import Prefill, Save
-from policies.planning import gate
+from policies.planning import delays, gate
 from policies.planning.rules import Decision, Plan, save_exactly
 from policies.prompts.fingerprint import CHECKPOINT_DISTANCE, CHECKPOINT_SPACING
 from policies.prompts.tokens import after_picture, before_picture, common_prefix
@@ -156,12 +156,12 @@ def _save_points(attempt: Attempt, server: Server) -> dict[int, Kind]:
     if not is_open or not may_save(attempt) or attempt.cache.is_approximate:
         return {}
     assert job.tokens is not None and job.cut_points is not None
-    spare_s, points = gate.spare_seconds(job, attempt.reused, server), dict[int, Kind]()
+    spare_s, points = delays.spare_seconds(job, attempt.reused, server), dict[int, Kind]()
     tried = {entry.step.tokens for entry in attempt.log if entry.step.purpose is Purpose.SAVE}
     for wanted, uses, kind in sorted(_candidates(attempt, server), key=lambda each: (each[0], -each[1])):
         # Room is left for one more token, which a reference needs.
         position = before_picture(job.tokens, min(wanted, job.cut_points.tail, len(job.tokens) - 2))
-        call_s = gate.call_seconds(server) * (position > attempt.position)
+        call_s = delays.call_seconds(server) * (position > attempt.position)
         seconds = call_s + costs.save.seconds(position, server.now)
         if position < attempt.position or position in tried or seconds > min(spare_s, GUESS_S if uses < 1 else spare_s):
             continue

@@ -9,7 +9,7 @@ from policies.cache.costs import MIN_GAIN_TOKENS
 from policies.cache.ledger import TRADES
 from policies.calls import Answered, Prefilled
 from policies.conversations.registry import ChangeKind
-from policies.planning import gate
+from policies.planning import delays
 from policies.planning.stops import MANY_MESSAGES
 from policies.records import Kind
 from policies.state.jobs import Attempt, Goal, Job
@@ -65,7 +65,7 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
         )
         seconds[max(seconds, key=seconds.__getitem__)] -= small_s
     seconds[Move.EXTEND] += (coalesced_s := _coalesced_seconds(attempt, job.size_tokens - theirs, server))
-    _book(job, seconds, gate.allowance_seconds(job.size_tokens - theirs, server), server)
+    _book(job, seconds, delays.allowance_seconds(job.size_tokens - theirs, server), server)
     drafts_s = _lost_draft_seconds(attempt, answer, server)
     _book(job, {job.conversation.restored_by: -drafts_s}, 0, server, is_sequel=True)
     tokens = {Source.WORK_AHEAD: ahead, _source(job): max(0, gain - ahead)}
@@ -82,18 +82,17 @@ def account(attempt: Attempt, answer: Answered, server: Server) -> dict[Source, 
 def _reused_alone(turn: Turn, attempt: Attempt, answer: Answered, server: Server) -> int:
     """Returns how many cached prompt tokens the server would have reused for a request if there were no proxy.
 
-    Where the proxy's simulation of the cache expects the same reuse either way, the count that the server reported is
-    used.
+    That is the count which the server reported, unless the proxy's simulation of the cache shows a difference.
     """
-    start = server.baseline.start_of(turn)
+    alone = server.baseline.start_of(turn).reused
     first = next(entry for entry in attempt.log if entry.is_own_prefill or entry is attempt.forwarded)
     reused = first.result.reused_tokens if isinstance(first.result, Prefilled) else answer.reused_tokens
-    is_alike = first.start is None or abs(first.start.reused - start.reused) <= MIN_GAIN_TOKENS or not turn.is_exact
-    is_alike |= attempt.job.before.was_shifted  # the model does not follow context shifts
+    if reused is None or (first.failure and first is not attempt.forwarded):
+        return alone
+    expected = alone if first.start is None else first.start.reused
     # Where the server had far more cached than the simulation knew of, it would probably have had that alone too.
-    is_alike |= first.start is not None and (reused or 0) > 2 * first.start.reused + MIN_GAIN_TOKENS
-    is_known = reused is not None and (first is attempt.forwarded or not first.failure)
-    return reused or 0 if is_alike and is_known else start.reused
+    is_reliable = turn.is_exact and reused <= 2 * expected + MIN_GAIN_TOKENS
+    return alone if is_reliable and abs(expected - alone) > MIN_GAIN_TOKENS else reused
 
 
 def _seconds_by_move(attempt: Attempt, turn: Turn, gain_tokens: int, server: Server) -> defaultdict[Move, float]:
@@ -130,7 +129,7 @@ def _seconds_by_move(attempt: Attempt, turn: Turn, gain_tokens: int, server: Ser
         seconds[Move.SAVE] = seconds[Move.RESTORE] = seconds[Move.RESTORE] / 2
     seconds[Move.SAVE] -= job.seconds_in(Activity.SAVE)
     for entry in (entry for entry in entries if entry.is_own_prefill):
-        seconds[Move.PACE if entry.step.purpose is Purpose.CHUNK else Move.EXTEND] -= gate.call_seconds(server)
+        seconds[Move.PACE if entry.step.purpose is Purpose.CHUNK else Move.EXTEND] -= delays.call_seconds(server)
     if job.bill.was_held:  # without the hold, the turn that went first would have waited for this whole reply
         seconds[Move.HOLD] += job.seconds_in(Activity.GENERATE) * (1 if len(job.attempts) == 1 else -1)
     if job.bill.came_alone and job.bill.delayed_by:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from policies.cache.costs import MIN_GAIN_TOKENS
 from policies.cache.model import Start
-from policies.planning import gate, tiers
+from policies.planning import delays, gate, tiers
 from policies.prompts.tokens import common_prefix
 from policies.state import pool
 from policies.state.jobs import Goal, Job
@@ -81,7 +81,7 @@ def _its_own(job: Job, free: list[Slot], server: Server) -> Placement | None:
     if caps.clears_idle_slots is None and own.cache.idle_during_launch and own.cache.scope == job.scope:
         # The server may have cleared the slot.
         return Placement(own, Reason.WARM) if caps.is_guarded else _SERVERS_CHOICE
-    if caps.could_shift and job.change.keeps_later_messages and server.model.pick(server.query(job), free) is own:
+    if server.could_shift(job) and server.model.pick(server.query(job), free) is own:
         return Placement(own, Reason.WARM)  # `--cache-reuse` finds the recurring messages only in this slot
     is_changed = job.tokens is not None and own.cache.is_known and not job.extends
     return None if is_changed else Placement(own, Reason.WARM)
@@ -140,7 +140,7 @@ def _as_good_as(theirs: _Offer, offers: list[_Offer], job: Job, server: Server) 
     offers = [o for o in (*offers, theirs) if o.slot is theirs.slot or o.reused + MIN_GAIN_TOKENS >= most]
     least = min(alone.reused if alone else 0, max(offer.reused for offer in offers)) - MIN_GAIN_TOKENS
     offers = [offer for offer in offers if offer.reused >= least]
-    most_s = min(offer.wait_s for offer in offers) + gate.allowance_seconds(job.size_tokens - least, server)
+    most_s = min(offer.wait_s for offer in offers) + delays.allowance_seconds(job.size_tokens - least, server)
     return [offer for offer in offers if offer.wait_s <= most_s]
 
 
@@ -149,7 +149,7 @@ def _offer(job: Job, slot: Slot, server: Server, is_pinned: bool = True) -> _Off
     start = server.start(job, cache) if is_pinned else server.model.start(server.query(job), cache, is_pinned=False)
     if is_pinned and (loaded := tiers.start_after_swap(job, cache, server)) is not None:
         start = Start(loaded.source, loaded.shared, loaded.reused, True, loaded.moved_tokens + cache.held_tokens)
-        extra_s = gate.allowance_seconds(0, server)  # for the call that makes the server look into its RAM cache
+        extra_s = delays.allowance_seconds(0, server)  # for the call that makes the server look into its RAM cache
     reused, moved = start.reused, start.moved_tokens
     if (match := tiers.file_for(job, reused, server) if is_pinned else None) is not None:
         reused, moved = match.reusable_tokens, cache.held_tokens * start.swaps
@@ -162,7 +162,7 @@ def _offer(job: Job, slot: Slot, server: Server, is_pinned: bool = True) -> _Off
     moved += idle_tokens
     if start.source is not cache:  # the entry is loaded above the idle slots' cells, which then stay as a hole
         extra_s += costs.attention_seconds(idle_tokens, prefills, job.expected_reply_tokens(costs))
-    extra_s += gate.allowance_seconds(0, server) / 2 * sum(other is not slot for other in cleared)
+    extra_s += delays.allowance_seconds(0, server) / 2 * sum(other is not slot for other in cleared)
     wait_s = extra_s + costs.swap_seconds(moved, server.now) + costs.prefill_seconds(prefills)
     harm_s = _harm_seconds(job, slot, start, slot in cleared, server)
     if start.source is not cache and start.source.is_live and start.source.conversation is not job.conversation:

@@ -2,7 +2,7 @@
 
 from policies.cache.costs import GUESS_S
 from policies.cache.slot_cache import Depth, Ending, SlotCache
-from policies.planning import gate, tiers
+from policies.planning import delays, gate, tiers
 from policies.planning.persist import is_worth_saving
 from policies.state import pool
 from policies.state.jobs import Job, Saving
@@ -71,9 +71,9 @@ def _depth(cache: SlotCache, job: Job, reused: int, server: Server, *, may_swap:
     # Where swaps are slow, the server alone would have spent that time on a swap.
     spared_s = 0 if server.swap_pays(cache.held_tokens) else costs.swap_seconds(cache.held_tokens, server.now)
     match = tiers.file_for(job, reused, server)
-    spare_s = gate.spare_seconds(job, match.reusable_tokens if match else reused, server) + spared_s
+    spare_s = delays.spare_seconds(job, match.reusable_tokens if match else reused, server) + spared_s
     spare_s -= costs.restore_seconds(match.snapshot.held_tokens, server.now) if match else 0
-    is_affordable = 2 * seconds + gate.call_seconds(server) <= spare_s
+    is_affordable = 2 * seconds + delays.call_seconds(server) <= spare_s
     # A file whose restore would lose more in drafts than it spares is never read, so nobody should wait for it.
     will_be_read = may_return and server.save_pays(
         cache.held_tokens, cache.held_tokens, also_s=costs.lost_draft_seconds

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from policies.calls import Call, CheckLogits, Failed, Failure, Forward, Prefill, Restore, Save
-from policies.planning import gate
+from policies.planning import delays
 from policies.state.jobs import Attempt, Goal
 from policies.state.server import Server
 from policies.state.slots import CallState
@@ -29,7 +29,7 @@ def open_entry(step: Step, attempt: Attempt, server: Server) -> Entry:
     """
     assert attempt.call is not None
     entry = Entry(step, server.now, server.table.tick, attempt.slot if attempt.call.pins else None, attempt.position)
-    entry.call_s = gate.call_seconds(server)
+    entry.call_s = delays.call_seconds(server)
     call = _finalised(step.call, entry, attempt, server)
     if isinstance(call, Failed):
         entry.result = call

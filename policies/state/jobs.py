@@ -197,6 +197,14 @@ class Job:
         return self.goal is Goal.SERVE and (is_side or is_marked) and self.change.new_chars < _MINOR_CHARS
 
     @property
+    def is_company(self) -> bool:
+        """True if this request shows that a client is at work, when it runs beside another request.
+
+        An agent's own side request is no second client, however long it is. Codex's title request has 6,000 tokens.
+        """
+        return not self.is_minor and not self.request.hints.is_side
+
+    @property
     def can_be_held(self) -> bool:
         """True if a known client has marked this small request as a side request, such as one for a chat title.
 

@@ -98,8 +98,7 @@ class Server:
         self.served_at = self.now if job.goal is Goal.SERVE else self.served_at
         if job.goal is Goal.SERVE and not job.is_minor:
             self.last_speaker = job.conversation
-            # An agent's own side request is no second client, however long it is. Codex's title has 6,000 tokens.
-            if sum(not each.is_minor and not each.request.hints.is_side for each in self.requests()) > 1:
+            if sum(each.is_company for each in self.requests()) > 1:
                 self.crowded_at = self.now
         del self.jobs[job]
         if job.bill.turn is not None:
@@ -163,8 +162,15 @@ class Server:
 
         The proxy then aims for the least total wait, and not for each request's own.
         """
-        is_crowded = any(other is not job and not other.is_minor for other in self.requests())
+        is_crowded = any(other is not job and other.is_company for other in self.requests())
         return is_crowded or self.now < self.crowded_at + _COMPANY_LASTS_S
+
+    def could_shift(self, job: Job) -> bool:
+        """True if the server might move the cached tokens of a request's later messages over an edit before them.
+
+        The server's command does not rule that out, since a request can turn on `--cache-reuse` for itself.
+        """
+        return job.change.keeps_later_messages and self.caps.memory.rolls_back_anywhere
 
     def has_stepped_back(self, move: Move, party: Party) -> bool:
         return self.ledger.has_stepped_back(self.info.label, party, move, self.now)

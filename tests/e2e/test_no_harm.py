@@ -84,6 +84,25 @@ def test_an_edit_is_left_to_cache_reuse(rig):
     assert prefilled < 20
 
 
+@pytest.mark.parametrize(
+    ("starts_server", "flags", "fields"),
+    [(False, ["--cache-reuse", "32"], {}), (True, ["--cache-reuse", "32"], {}), (True, [], {"n_cache_reuse": 32})],
+)
+def test_a_chat_that_drops_its_oldest_turns_stays_where_it_can_be_shifted(rig, starts_server, flags, fields):
+    if starts_server:
+        proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *rig.server_command("dense", *flags))
+    else:
+        _, proxy = rig.pair("dense", *flags)
+    agent, answers = Talk(words(200, "card")), []
+    for turn in range(8):
+        agent.say(words(150, turn))
+        if turn >= 4:
+            del agent.messages[: 2 * (turn > 4)]
+            answers.append((agent.send(proxy, **fields), proxy.last_request()["prefilled_tokens"]))
+    assert len({answer.conversation for answer, _ in answers}) == 1
+    assert all(prefilled < 200 for _, prefilled in answers[1:])
+
+
 def echoing_session(front, server, first_message):
     """Returns the tokens that each request waits for, over four turns with long replies, pauses and a title."""
     messages, waits = [{"role": "system", "content": words(600, "system")}], []

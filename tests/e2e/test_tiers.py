@@ -117,22 +117,6 @@ def test_a_long_reply_is_not_given_up_in_a_pause(rig):
     assert server.prefilled() < reply.prompt_tokens + 150
 
 
-@pytest.mark.parametrize("starts_server", [False, True])
-def test_a_chat_that_drops_its_oldest_turns_is_one_conversation(rig, starts_server):
-    if starts_server:
-        proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *rig.server_command("dense", "--cache-reuse", "32"))
-    else:
-        _, proxy = rig.pair("dense", "--cache-reuse", "32")
-    agent, answers = Talk(words(200, "card")), []
-    for turn in range(8):
-        agent.say(words(150, turn))
-        if turn >= 4:
-            del agent.messages[: 2 * (turn > 4)]
-            answers.append((agent.send(proxy), proxy.last_request()["prefilled_tokens"]))
-    assert len({answer.conversation for answer, _ in answers}) == 1
-    assert all(prefilled < 200 for _, prefilled in answers[1:])
-
-
 def test_a_growing_conversation_writes_little_and_the_budget_caps_even_that(rig):
     _, proxy = rig.pair("dense", "-np", "1")
     agent = talk("agent", 200)

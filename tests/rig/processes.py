@@ -39,8 +39,8 @@ class Endpoint(Service):
 
 # On a busy test machine the proxy's own calls and saves look slow, and it then declines those that a test is about.
 _CALLS_ARE_FREE = (
-    "from policies.cache import costs; from policies.planning import gate; "
-    "costs._NOISE_S = 5; gate.spare_seconds = lambda *_: float('inf')"
+    "from policies.cache import costs; from policies.planning import delays; "
+    "costs._NOISE_S = 5; delays.spare_seconds = lambda *_: float('inf')"
 )
 
 

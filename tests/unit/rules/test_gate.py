@@ -4,8 +4,10 @@ import pytest
 
 from policies.cache.slot_cache import Depth, SlotCache
 from policies.calls import Erase, Failed, Failure, Forward, Prefill, Restore, Save
+from policies.conversations.registry import Change, ChangeKind
 from policies.planning import gate
 from policies.planning.rules import ERASE, OVERWRITE, SWAP
+from policies.prompts.profiles import Hints
 from policies.state.jobs import Bill, Saving
 from policies.state.steps import Purpose, Step
 from policies.views import Move, Party, Verdict
@@ -235,6 +237,16 @@ def test_only_its_next_turn_or_a_request_with_company_is_pinned_over_what_the_se
     server.dismiss(other)
     assert call(gate.may_pin, job_for(server, text(1100), after=held), slot, server)
     assert call(gate.may_pin, job_for(server, text(1000, topic=1)), slot, server)
+
+
+@pytest.mark.parametrize("is_side", [False, True])
+def test_a_long_side_request_is_no_company_while_it_runs_or_afterwards(is_side):
+    server, change = server_with(), Change(ChangeKind.NEW, new_chars=20_000)
+    job = job_for(server, text(1000))
+    other = job_for(server, text(6000, topic=1), change=change, hints=Hints(is_side=is_side, is_known_client=True))
+    assert server.has_company(job) != is_side
+    server.dismiss(other)
+    assert server.has_company(job) != is_side
 
 
 @pytest.mark.parametrize(
