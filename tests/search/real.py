@@ -30,6 +30,11 @@ _QUIET_S = 0.5
 _LOGPROB_TOLERANCE = 0.05  # other batches move the tiny models by a tenth of this
 
 
+def is_settling(item):
+    """True if a script's item is a pause that lasts until the proxy has nothing more to do."""
+    return isinstance(item, Pause) and item.seconds >= _SETTLING_S
+
+
 @dataclass
 class Played:
     heard: Heard
@@ -55,7 +60,7 @@ class Arm:
             if isinstance(item, Request):
                 self._ask(item)
             elif isinstance(item, Pause):
-                if item.seconds >= _SETTLING_S and not self._is_at_once:
+                if is_settling(item) and not self._is_at_once:
                     self.front.pause(_QUIET_S)
                     self._has_paused = True
             elif isinstance(item, Together):
