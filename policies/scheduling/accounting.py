@@ -104,6 +104,9 @@ def _seconds_by_move(attempt: Attempt, turn: Turn, gain_tokens: int, server: Ser
     job.conversation.restored_by = restore or job.conversation.restored_by
     if gain_tokens > 0 and _source(job) is Source.RESTARTS:  # its file may have been restored before it came
         restore = restore or Move.RESTORE
+    if job.has_found_too_little:  # it was queued while the server ended a prefill that was stopped for a file's sake
+        restore = restore or Move.RESTORE
+        job.bill.delayed_by = job.bill.delayed_by or (restore, job.party)
     has_lost_a_bet = gain_tokens < 0 and job.bill.ahead_tokens[1] > 0
     cause = Move.BET if has_lost_a_bet else restore or (Move.BET if any(job.bill.ahead_tokens) else None)
     was_kept = attempt.own_slot is attempt.slot and server.caps.shares_pool and server.caps.would_cache_idle_slots
@@ -125,15 +128,16 @@ def _seconds_by_move(attempt: Attempt, turn: Turn, gain_tokens: int, server: Ser
     emptying = restore or (Move.SCRUB if server.caps.is_guarded else Move.PIN)
     emptying = Move.ASIDE if job.bill.swapped_by is Move.ASIDE else emptying
     seconds[emptying] -= job.seconds_in(Activity.RESTORE)
+    if job.bill.came_alone and job.bill.delayed_by:
+        seconds[job.bill.delayed_by[0]] -= _queued_seconds(job, server)
     if cause is Move.RESTORE:  # the restore needed a save too, so both share the gain
-        seconds[Move.SAVE] = seconds[Move.RESTORE] = seconds[Move.RESTORE] / 2
+        seconds[Move.RESTORE] /= 2
+        seconds[Move.SAVE] += seconds[Move.RESTORE]
     seconds[Move.SAVE] -= job.seconds_in(Activity.SAVE)
     for entry in (entry for entry in entries if entry.is_own_prefill):
         seconds[Move.PACE if entry.step.purpose is Purpose.CHUNK else Move.EXTEND] -= delays.call_seconds(server)
     if job.bill.was_held:  # without the hold, the turn that went first would have waited for this whole reply
         seconds[Move.HOLD] += job.seconds_in(Activity.GENERATE) * (1 if len(job.attempts) == 1 else -1)
-    if job.bill.came_alone and job.bill.delayed_by:
-        seconds[job.bill.delayed_by[0]] -= _queued_seconds(job, server)
     return seconds
 
 

@@ -4,9 +4,11 @@ import pytest
 
 from policies.cache.baseline import Turn
 from policies.cache.model import Query
-from policies.calls import Answered
+from policies.calls import Answered, Failed, Failure, Prefill
 from policies.scheduling import accounting
-from tests.unit.rules.build import NOW, answered, attempt_at, bill, server_with, state, text
+from policies.state.steps import Purpose
+from policies.views import Activity, Move, Span
+from tests.unit.rules.build import NOW, answered, attempt_at, bill, made, server_with, state, text
 
 
 def booked(server, held, size, reused, prefill_s=None):
@@ -42,3 +44,13 @@ def test_nothing_is_booked_against_a_slot_whose_request_was_cancelled_or_outgrew
     server.baseline.answer(turn, other.prompt, 0, reply)
     server.baseline.leave(turn, NOW)
     assert booked(server, held, 3200, reused=3000) == pytest.approx(gain_s)
+
+
+def test_the_wait_for_a_stopped_prefill_is_a_cost_of_the_snapshots_and_not_of_rendering():
+    attempt = attempt_at(server := server_with(), text(3000))
+    bill(server, job := attempt.job)
+    job.bill.came_alone, job.spans = True, [Span(Activity.QUEUE, NOW, NOW + 2)]
+    made(attempt, Purpose.ASK, Prefill(job.tokens, 2996, is_for_client=True), Failed(Failure.TOO_LITTLE_REUSE))
+    answered(attempt, answer := Answered(3000, 0, 10, 3.0, 0.1), prefilled_tokens=3000)
+    accounting.account(attempt, answer, server)
+    assert {name: seconds for name, seconds in job.bill.booked if seconds} == {Move.RESTORE: -1, Move.SAVE: -1}
