@@ -5,7 +5,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import click
@@ -14,19 +14,29 @@ from tests.benchmarks.output import json_option, print_markdown, save_json
 from tests.rig.processes import Rig
 from tests.search.generator import day_of
 from tests.search.miniatures import miniature_of
-from tests.search.real import BUILD, Arm, is_settling
+from tests.search.real import BUILD, Arm, Played, is_settling
+
+_ALIKE_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class TimedDay:
     seed: int
-    direct_s: list[float]  # for each request
-    proxied_s: list[float]
+    direct_s: float
+    whole_gain_s: float
+    steady_gain_s: float
     booked_s: float
 
-    @property
-    def measured_s(self) -> float:
-        return sum(self.direct_s) - sum(self.proxied_s)
+
+def steady_gain_seconds(direct: Played, proxied: Played) -> float:
+    """Returns how much sooner a request ended through the proxy, without the server's time for work that both share.
+
+    That work is the reply, and a prefill of about the same length. Its times differ mostly by the machine's noise.
+    """
+    alone, behind = direct.heard.timings, proxied.heard.timings
+    is_alike = abs(alone.get("prompt_n", 0) - behind.get("prompt_n", 0)) <= _ALIKE_TOKENS
+    shared = ["predicted_ms", *["prompt_ms"] * is_alike]
+    return direct.seconds - proxied.seconds - sum(alone.get(key, 0) - behind.get(key, 0) for key in shared) / 1000
 
 
 def stretches(script: list) -> Iterator[list]:
@@ -49,8 +59,9 @@ def play(seed: int) -> TimedDay:
         booked_s = arms[1].front.status()["ledger"]["net_s"]
         for arm in arms:
             arm.front.kill()
-    direct_s, proxied_s = ([played.seconds for played in arm.played.values()] for arm in arms)
-    return TimedDay(seed, direct_s, proxied_s, booked_s)
+    direct, proxied = (arm.played.values() for arm in arms)
+    direct_s, proxied_s = (sum(each.seconds for each in played) for played in (direct, proxied))
+    return TimedDay(seed, direct_s, direct_s - proxied_s, sum(map(steady_gain_seconds, direct, proxied)), booked_s)
 
 
 @click.command()
@@ -60,12 +71,13 @@ def play(seed: int) -> TimedDay:
 def main(first_seed: int, days: int, json_path: Path) -> None:
     """The ledger's net against the measured difference from a direct run, over random days on a real server."""
     played = [play(seed) for seed in range(first_seed, first_seed + days)]
-    rows = [(day.seed, sum(day.direct_s), day.measured_s, day.booked_s) for day in played]
+    rows = [astuple(day) for day in played]
     rows.append(("all", *(sum(column) for column in list(zip(*rows, strict=True))[1:])))
-    headings = ["Day", "Direct's wait", "Measured gain", "The ledger's net"]
+    errors = ([getattr(day, name) - day.booked_s for day in played] for name in ("whole_gain_s", "steady_gain_s"))
+    headings = ["Day", "Direct's wait", "Whole gain", "Without shared work", "The ledger's net"]
     print_markdown(headings, ([day, *(f"{each:.2f} s" for each in seconds)] for day, *seconds in rows))
-    error_s = statistics.stdev(day.booked_s - day.measured_s for day in played) * math.sqrt(days)
-    click.echo(f"The difference between the two totals has a standard error of {error_s:.2f} s.")
+    whole_s, steady_s = (statistics.stdev(each) * math.sqrt(days) for each in errors)
+    click.echo(f"The ledger's distance from the two gains has standard errors of {whole_s:.1f} s and {steady_s:.1f} s.")
     save_json(json_path, {"build": BUILD}, played)
 
 
