@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 from policies.cache import drafts
 from policies.cache.baseline import Turn
@@ -152,12 +153,14 @@ def _lost_draft_seconds(attempt: Attempt, answer: Answered, server: Server) -> f
 
 
 def _queued_seconds(job: Job, server: Server) -> float:
-    """Returns the seconds that a request spent in the queue, counted only from when the proxy connected to its server.
+    """Returns the seconds for which the proxy kept a request from the server, in the queue or between its calls.
 
-    Before the connection it waited for the model to load or wake, as it would have without the proxy.
+    They count only from when the proxy connected to that server. Before then the request waited for the model to load
+    or wake, as it would have without the proxy.
     """
-    spans = (span for span in job.spans if span.phase is Activity.QUEUE)
-    return sum(max(0.0, (span.end or span.start) - max(span.start, server.connected_at)) for span in spans)
+    waits = [(span.start, span.end or span.start) for span in job.spans if span.phase is Activity.QUEUE]
+    waits += [(before.end or after.start, after.start) for before, after in pairwise(job.spans)]
+    return sum(max(0.0, end - max(start, server.connected_at)) for start, end in waits)
 
 
 def _book(job: Job, seconds: dict[Move, float], allowance_s: float, server: Server, *, is_sequel: bool = False) -> None:

@@ -7,7 +7,7 @@ from policies.cache.model import Query
 from policies.calls import Answered, Failed, Failure, Prefill
 from policies.scheduling import accounting
 from policies.state.steps import Purpose
-from policies.views import Activity, Move, Span
+from policies.views import RENDERING, Activity, Move, Span
 from tests.unit.rules.build import NOW, answered, attempt_at, bill, made, server_with, state, text
 
 
@@ -54,3 +54,13 @@ def test_the_wait_for_a_stopped_prefill_is_a_cost_of_the_snapshots_and_not_of_re
     answered(attempt, answer := Answered(3000, 0, 10, 3.0, 0.1), prefilled_tokens=3000)
     accounting.account(attempt, answer, server)
     assert {name: seconds for name, seconds in job.bill.booked if seconds} == {Move.RESTORE: -1, Move.SAVE: -1}
+
+
+def test_the_time_between_a_lone_requests_turn_and_its_prefill_is_a_cost():
+    attempt = attempt_at(server := server_with(), text(3000))
+    bill(server, job := attempt.job)
+    job.bill.came_alone = True
+    job.spans = [Span(Activity.QUEUE, NOW, NOW + 0.25), Span(Activity.PREFILL, NOW + 0.75, NOW + 3.75)]
+    answered(attempt, answer := Answered(3000, 0, 10, 3.0, 0.1), prefilled_tokens=3000)
+    accounting.account(attempt, answer, server)
+    assert {name: seconds for name, seconds in job.bill.booked if seconds} == {RENDERING: -0.75}
