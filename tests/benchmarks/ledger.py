@@ -48,13 +48,14 @@ def stretches(script: list) -> Iterator[list]:
 def play(seed: int) -> TimedDay:
     """Plays one of the search's days directly and through the proxy.
 
-    The two servers take turns from pause to pause, so that a drift in the machine's speed slows both alike.
+    The two servers take turns from pause to pause, so that a drift in the machine's speed slows both alike. They also
+    take turns to go first, since a machine is slower just after it has been idle.
     """
     miniature = replace(miniature_of(day_of(seed, False)), is_slow=True)
     with tempfile.TemporaryDirectory() as folder, closing(Rig(BUILD, Path(folder))) as rig:
         arms = [Arm(rig, miniature, is_proxied=is_proxied) for is_proxied in (False, True)]
-        for stretch in stretches(miniature.script):
-            for arm in arms:
+        for number, stretch in enumerate(stretches(miniature.script), seed):
+            for arm in reversed(arms) if number % 2 else arms:
                 arm.play(stretch)
         booked_s = arms[1].front.status()["ledger"]["net_s"]
         for arm in arms:
