@@ -23,10 +23,6 @@ ROOT = Path(__file__).parents[2]
 RELEASES = ("00a7176", "7fa434d")
 
 
-def restores(proxy):
-    return [step for step in proxy.last_request()["steps"] if step.startswith("restore")]
-
-
 @pytest.mark.parametrize("mishap", ["two-stops", "sigterm", "sigkill", "lost-link"])
 def test_a_restored_window_is_not_rolled_back_into_after(rig, mishap):
     server = rig.server("swa", *WHOLE_WINDOW, "--cache-ram", "0", "--slot-save-path", rig.slot_dir)
@@ -128,7 +124,7 @@ def test_a_known_setting_is_part_of_a_snapshots_identity(rig):
         command = rig.server_command("hybrid", "--rope-freq-base", base)
         proxy = rig.proxy(None, "--slot-dir", rig.slot_dir, "--", *command)
         agent.send(proxy)
-        found.append(bool(restores(proxy)))
+        found.append(proxy.last_request()["reused_tokens"] > 200)
         proxy.stop()
     assert found == [False, False, True]
 
