@@ -71,13 +71,15 @@ def ask_for_summary(front, client, chat):
 
 
 @pytest.mark.parametrize("client", HEADERS)
-@pytest.mark.parametrize("heard", [10, 60], ids=["in its thoughts", "in its answer"])
-def test_after_esc_the_next_words_wait_for_no_earlier_tool_result(rig, client, heard):
+@pytest.mark.parametrize(("thoughts", "answer"), [(3000, 25), (25, 3000)], ids=["in its thoughts", "in its answer"])
+def test_after_esc_the_next_words_wait_for_no_earlier_tool_result(rig, client, thoughts, answer):
+    """The part that is stopped is long, so that the server is still in it when the hang-up reaches the proxy."""
+
     def situation(front):
         chat = [*opening(), say("user", text(25, "task"))]
         for step in range(3):
             chat += [front.think(chat, step, calls=True, tools=TOOLS), result_for(step, 400 if step < 2 else 10)]
-        begun = front.interrupt(chat, heard, tools=TOOLS, **scripting("long", 25, 3000))
+        begun = front.interrupt(chat, 60, tools=TOOLS, **scripting("long", thoughts, answer))
         front.pause()
         if begun["content"] and client in ("opencode", "claude"):
             chat.append(begun if client == "opencode" else say("assistant", begun["content"]))
